@@ -1,0 +1,1 @@
+"""What produces trajectories: environments, tools, rewards, policies and collectors."""

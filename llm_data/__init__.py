@@ -1,0 +1,1 @@
+"""The record of a rollout, and what is computed from it."""

@@ -1,0 +1,1 @@
+"""Compiled routines on flat values and offsets. Internal to the library."""
