@@ -1,0 +1,5 @@
+"""Policies: token ids in, token ids out."""
+
+from llm_envs.policies.protocol import Distribution, Policy, Reply, Request, Sampling
+
+__all__ = ["Distribution", "Policy", "Reply", "Request", "Sampling"]
