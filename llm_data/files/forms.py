@@ -1,0 +1,188 @@
+"""The forms that a conversation takes in a record: which column holds what."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from llm_data.files.messages import Message, as_text, is_message, read_messages, read_tools, structured
+
+# The usual column names of each part, the likeliest first. Case and surrounding spaces are ignored.
+USUAL_COLUMNS = {
+    "messages": ("messages", "conversations", "conversation", "traj", "trajectory", "dialogue", "chat"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "prompt": ("instruction", "prompt", "question", "problem", "query", "input"),
+    "input": ("input", "context"),
+    "completion": ("completion", "output", "response", "solution", "answer", "ground_truth"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "tools": ("tools", "functions"),
+}
+# Reward functions look these up, so they stay in `info` even when they also serve as the reply.
+_REFERENCES = {"solution", "answer", "ground_truth"}
+_SPEAKER_LINE = re.compile(r"\n\n(Human|Assistant): ?")
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """One conversation of a file.
+
+    Attributes:
+        messages: The whole conversation in OpenAI form. Of a preference pair, the chosen one.
+        tools: The schemas of the tools on offer, or None.
+        info: The record's other columns.
+        rejected: The whole rejected conversation of a preference pair, or None.
+    """
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    rejected: list[Message] | None = None
+
+    @property
+    def prompt(self) -> list[Message]:
+        """The messages without the final reply, if there is one: what a policy is asked in RL."""
+        return self.messages[:-1] if self.messages[-1]["role"] == "assistant" else self.messages[:]
+
+
+class Form:
+    """Reads records as chats. ``columns`` maps a part to its column, or to None to leave the part out."""
+
+    def __init__(self, columns: Mapping[str, str | None]) -> None:
+        if unknown := sorted(set(columns) - set(USUAL_COLUMNS)):
+            raise ValueError(f"columns maps a part ({', '.join(USUAL_COLUMNS)}) to its column; got {unknown}")
+        self._columns = tuple(columns.items())
+
+    def fits(self, names: list[str]) -> bool:
+        """Whether a table with this header holds conversations."""
+        try:
+            _locate(tuple(names), self._columns)
+        except ValueError:
+            return False
+        return True
+
+    def read(self, record: Any) -> Chat:
+        """The chat that ``record`` holds. A ValueError says why there is none."""
+        if isinstance(record, list):
+            record = {"messages": record}
+        if not isinstance(record, Mapping):
+            raise ValueError(f"expected an object or a list of messages, found {type(record).__name__}")
+        # Tables fill the gaps of mixed records with null, or with NaN by way of pandas.
+        filled = tuple(name for name, value in record.items() if value is not None and value == value)
+        found = _locate(filled, self._columns)
+
+        def part(name: str, read: Callable[[Any], Any]) -> Any:
+            try:
+                return read(record[found[name]]) if name in found else []
+            except ValueError as error:
+                raise ValueError(f"column {found[name]!r}: {error}") from None
+
+        messages, rejected = _conversations(part)
+        if not any(message["content"].strip() or len(message) > 2 for message in messages):
+            raise ValueError("the conversation is empty")
+        used = {name for name in found.values() if _plain(name) not in _REFERENCES}
+        info = {name: value for name, value in record.items() if name not in used}
+        return Chat(messages, part("tools", read_tools) or None, info, rejected)
+
+
+def _plain(name: Any) -> str:
+    return str(name).strip().lower()
+
+
+@functools.lru_cache(maxsize=256)
+def _locate(names: tuple[str, ...], columns: tuple[tuple[str, str | None], ...]) -> dict[str, str]:
+    """Which of ``names`` holds each part. A file has few sets of names, hence the cache."""
+    named = dict(columns)
+    found = {part: name for part, name in columns if name is not None and name in names}
+    for part in ("messages", "prompt", "completion", "chosen", "rejected"):
+        if named.get(part) is not None and part not in found:
+            raise ValueError(f"column {named[part]!r} is missing or null; the record has {list(names)}")
+    if "prompt" in found:
+        named.setdefault("messages", None)
+    free = {_plain(name): name for name in reversed(names) if name not in found.values()}
+    for part, usual in USUAL_COLUMNS.items():
+        if (
+            part not in named
+            and _applies(part, found)
+            and (hit := next((n for n in usual if n in free), None))
+        ):
+            found[part] = free.pop(hit)
+    if ("chosen" in found) != ("rejected" in found):
+        raise ValueError("a preference pair needs both 'chosen' and 'rejected'")
+    if not found.keys() & {"messages", "prompt", "chosen"}:
+        raise ValueError(
+            f"found no conversation in the columns {list(names)}; name its column with "
+            "columns={'messages': ...} or columns={'prompt': ..., 'completion': ...}"
+        )
+    if "chosen" in found:
+        found.pop("completion", None)
+    return found
+
+
+def _applies(part: str, found: dict[str, str]) -> bool:
+    """Whether to look for ``part`` beside those found. Next to whole messages, a prompt is just a column."""
+    if part == "input":
+        return _plain(found.get("prompt")) == "instruction"
+    return "messages" not in found or part not in ("history", "prompt", "completion")
+
+
+def _conversations(
+    part: Callable[[str, Callable[[Any], Any]], Any],
+) -> tuple[list[Message], list[Message] | None]:
+    """Join a record's parts into its conversation, and its rejected one if it is a pair."""
+    prompt = part("prompt", functools.partial(_turns, "user"))
+    if (addition := part("input", as_text)) and prompt:
+        prompt[-1]["content"] = "\n".join(filter(None, [prompt[-1]["content"], addition]))
+    opening = part("messages", read_messages) + part("history", _history) + prompt
+    system = part("system", as_text)
+
+    def ending_in(name: str) -> list[Message]:
+        ending = part(name, _side if name != "completion" else functools.partial(_turns, "assistant"))
+        # Many preference sets repeat the prompt at the head of each side.
+        is_whole = bool(ending) and ending[0]["role"] in ("system", "user")
+        if name != "completion" and ending and not is_whole and not opening:
+            raise ValueError("the pair has no prompt, in a column or at the head of each side")
+        messages: list[Message] = ending if is_whole else [dict(message) for message in opening] + ending
+        if system and messages and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        return messages
+
+    if part("chosen", lambda _: True):
+        return ending_in("chosen"), ending_in("rejected")
+    return ending_in("completion"), None
+
+
+def _turns(role: str, value: Any) -> list[Message]:
+    """A column that holds either messages or the text of one message from ``role``."""
+    inner = structured(value) if isinstance(value, str) and value.startswith("[{") else value
+    if isinstance(inner, list) and inner and all(is_message(structured(item)) for item in inner):
+        return read_messages(inner)
+    return read_messages(value if is_message(value) else {"role": role, "content": _one_text(value)})
+
+
+def _one_text(value: Any) -> Any:
+    # A bare list of strings is a list of alternatives, which joining would turn into nonsense.
+    if isinstance(value, list) and len(value) > 1 and not all(isinstance(item, dict) for item in value):
+        raise ValueError(f"expected text or messages, found a list of {len(value)} values")
+    return value
+
+
+def _side(value: Any) -> list[Message]:
+    """One side of a pair: a reply, messages, or a transcript of 'Human:' and 'Assistant:' paragraphs."""
+    if isinstance(value, str) and value.startswith("\n\nHuman:"):
+        pieces = _SPEAKER_LINE.split(value)[1:]
+        return read_messages(
+            [{"from": a, "value": b} for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+        )
+    inner = structured(value)
+    return _turns("assistant", inner if is_message(inner) else value)
+
+
+def _history(value: Any) -> list[Message]:
+    """Alpaca's earlier turns: pairs of an instruction and its reply, or messages."""
+    value = structured(value) or []
+    if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        return [message for a, b in value for message in _turns("user", a) + _turns("assistant", b)]
+    return read_messages(value)

@@ -1,0 +1,172 @@
+"""The records of JSON, JSONL, CSV and Parquet files, each with its place in the file.
+
+A record that cannot be parsed is yielded as a ValueError, so that the caller may skip it and go on.
+A fault that leaves the rest of the file unreadable is raised.
+"""
+
+import csv
+import gzip
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from llm_data.extras import require
+from llm_data.files.messages import is_message
+
+MAX_RECORD_SIZE = 64 * 2**20  # characters in a line or a cell: some 16 million tokens
+MAX_DOCUMENT_SIZE = 2**30  # characters in a JSON document, which is parsed whole
+MAX_DEPTH = 100
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+
+_HEADER_SEARCH_LINES = 20
+_NOT_SPACE = re.compile(r"\S")
+
+Records = Iterator[tuple[str, Any]]
+
+
+def file_records(path: Path, encoding: str | None, is_header: Callable[[list[str]], bool]) -> Records:
+    """Pairs of a place, such as "record 3 (line 4)", and the record there."""
+    name = path.name.lower()
+    opener: Callable[..., Any] = gzip.open if name.endswith(".gz") else open
+    suffix = Path(name.removesuffix(".gz")).suffix
+    if suffix == ".parquet":
+        with opener(path, "rb") as file:
+            yield from table_records(_parquet_rows(file))
+        return
+    if suffix not in (".json", ".jsonl", ".ndjson", ".csv", ".tsv"):
+        raise ValueError(
+            "the name must end in .json, .jsonl, .ndjson, .csv, .tsv or .parquet, then maybe .gz"
+        )
+    with opener(path, "rb") as file:
+        encoding = encoding or json.detect_encoding(file.read(4))
+    with opener(path, "rt", encoding=encoding) as file:
+        yield from (
+            _csv_records(file, is_header) if suffix in (".csv", ".tsv") else _json_records(file, suffix)
+        )
+
+
+def table_records(rows: Iterable[dict[str, Any]]) -> Records:
+    """Rows of an Arrow table, without the nulls that stand for keys which only other rows have."""
+    for number, row in enumerate(rows, 1):
+        yield f"record {number}", {name: _without_nulls(value) for name, value in row.items()}
+
+
+def check_depth(record: Any) -> None:
+    """Refuse a record whose nesting would overflow the stack of whatever walks it next."""
+    level = [record]
+    for _ in range(MAX_DEPTH + 1):
+        level = [value for value in level if isinstance(value, dict | list)]
+        if not level:
+            return
+        level = [inner for value in level for inner in (value.values() if isinstance(value, dict) else value)]
+    raise ValueError(TOO_DEEP)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        # A message's null content is real, and tells it from a message whose content is misnamed.
+        return {k: _without_nulls(v) for k, v in value.items() if v is not None or k == "content"}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _parquet_rows(file: IO[bytes]) -> Iterator[dict[str, Any]]:
+    table = require("pyarrow.parquet", "files").ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    for batch in table.iter_batches(batch_size=256):
+        yield from batch.to_pylist()
+
+
+def _lines(file: IO[str]) -> Iterator[str]:
+    for number in itertools.count(1):
+        line = file.readline(MAX_RECORD_SIZE + 1)
+        if not line:
+            return
+        if len(line) > MAX_RECORD_SIZE:
+            raise ValueError(f"line {number} is longer than the limit of {MAX_RECORD_SIZE:,} characters")
+        yield line
+
+
+def _json_records(file: IO[str], suffix: str) -> Records:
+    """The first line decides, since many a .json file holds lines, and some .jsonl files an array."""
+    starts = iter(lambda: file.readline(MAX_RECORD_SIZE), "")
+    first = next((line.strip() for line in starts if not line.isspace()), "")
+    file.seek(0)
+    in_lines = first[:1] + first[-1:] == "{}" if suffix == ".json" else first not in ("[", "{", "[{")
+    number = 0
+    for line, value in _json_lines(file) if in_lines else _json_document(file):
+        is_array = isinstance(value, list) and not (value and is_message(value[0]))
+        for record in value if is_array else [value]:
+            number += 1
+            yield f"record {number}{line}", record
+
+
+def _json_lines(file: IO[str]) -> Records:
+    for number, line in enumerate(_lines(file), 1):
+        # Joining files that were saved on Windows leaves byte-order marks at the starts of lines.
+        if not (line := line.lstrip("\ufeff").rstrip()):
+            continue
+        try:
+            value = json.loads(line)
+        except json.JSONDecodeError as error:
+            value = ValueError(f"not valid JSON at column {error.colno}: {error.msg}")
+        except RecursionError:
+            value = ValueError(TOO_DEEP)
+        yield f" (line {number})", value
+
+
+def _json_document(file: IO[str]) -> Records:
+    """The top-level values of a document: an array, as a rule, or several indented objects."""
+    text = file.read(MAX_DOCUMENT_SIZE + 1)
+    if len(text) > MAX_DOCUMENT_SIZE:
+        raise ValueError(f"a JSON document is limited to {MAX_DOCUMENT_SIZE:,} characters; save it as JSONL")
+    decoder, position = json.JSONDecoder(), 0
+    while start := _NOT_SPACE.search(text, position):
+        try:
+            value, position = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+            ) from None
+        except RecursionError:
+            raise ValueError(TOO_DEEP) from None
+        yield "", value
+
+
+def _csv_records(file: IO[str], is_header: Callable[[list[str]], bool]) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_SIZE))
+    above, delimiter = _find_header(list(itertools.islice(_lines(file), _HEADER_SEARCH_LINES)), is_header)
+    file.seek(0)
+    reader = csv.reader(itertools.islice(_lines(file), above, None), delimiter=delimiter, strict=True)
+    header = [name.strip() for name in next(reader, [])]
+    if repeated := sorted({name for name in header if name and header.count(name) > 1}):
+        raise ValueError(f"the header repeats the columns {repeated}")
+    line, number = above + reader.line_num + 1, 0
+    try:
+        for cells in reader:
+            cleaned = [cell.strip() for cell in cells]
+            if any(cleaned) and cleaned != header:
+                number += 1
+                yield f"record {number} (line {line})", _csv_record(header, cells, delimiter)
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"the row at line {line} is not valid CSV ({error}); check its quotes") from None
+
+
+def _csv_record(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | ValueError:
+    if any(header[len(cells) :]) or any(cell.strip() for cell in cells[len(header) :]):
+        hint = f"; quote text that holds a {delimiter!r} or a line break"
+        return ValueError(f"it has {len(cells)} cells and the header has {len(header)}{hint}")
+    named = enumerate(zip(header, cells, strict=False), 1)
+    return {name or f"column {i}": cell for i, (name, cell) in named if name or cell}
+
+
+def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
+    """The number of title lines above the header, and the delimiter under which it names a conversation."""
+    for above, line in enumerate(lines):
+        splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in ",;\t|"}
+        if fitting := [d for d, names in splits.items() if is_header([name.strip() for name in names])]:
+            return above, max(fitting, key=lambda delimiter: len(splits[delimiter]))
+    # The first record's error then lists the columns, and says how to name them.
+    return 0, max(",;\t|", key="".join(lines[:1]).count)
