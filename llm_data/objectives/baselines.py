@@ -1,0 +1,69 @@
+"""Advantages that need no critic: each episode's reward against the rest of its group."""
+
+import torch
+from torch import Tensor
+
+from llm_data.objectives.grouping import is_leader, leaders, set_max, set_sum
+from llm_data.objectives.refusals import refuse_rows, require_length
+from llm_data.record import Trajectories
+
+
+def group_advantages(
+    batch: Trajectories,
+    scale: bool = True,
+    *,
+    leave_one_out: bool = False,
+    partial: bool = False,
+    eps: float = 1e-6,
+) -> Tensor:
+    """[B]: each row's reward less its group's mean.
+
+    An episode counts once, however many rows it has. An unscored episode is left out of the statistics and
+    gets 0, as does every episode of a group whose rewards are all equal.
+
+    Args:
+        scale: divide by the group's sample standard deviation plus ``eps``, as GRPO does. Dr. GRPO does not.
+        leave_one_out: take the mean over the group's other episodes, as RLOO does (with ``scale=False``).
+        partial: accept a group with fewer episodes than it was collected with.
+    """
+    rows = batch.rows
+    reward, episode, group = rows.reward.float(), leaders(rows.episode_id), leaders(rows.group_id)
+    scored, first = ~reward.isnan(), is_leader(episode)
+    refuse_rows(reward.isinf(), "the reward is infinite. Use NaN or None for an episode with no score.")
+    refuse_rows(
+        ~torch.isclose(reward, reward[episode], rtol=0, atol=0, equal_nan=True),
+        "its reward differs from that of an earlier row of its episode. An episode's rows share one reward.",
+    )
+    if not partial:
+        refuse_rows(
+            set_sum(first.long(), group) < rows.group_size,
+            "the batch holds only part of this row's group, which would bias its baseline. Compute advantages"
+            " before cutting the batch, sample whole groups, or pass partial=True.",
+        )
+    counted = (first & scored).float()
+    count = set_sum(counted, group)
+    # Measuring from the group's best reward makes equal rewards exactly 0, whatever a mean would round to.
+    shifted = torch.where(scored, reward - set_max(torch.where(scored, reward, -torch.inf), group), 0.0)
+    centred = torch.where(scored, shifted - set_sum(shifted * counted, group) / count, 0.0)
+    others = (count - 1).clamp(min=1)
+    advantage = centred * count / others if leave_one_out else centred
+    if not scale:
+        return advantage
+    deviation = (set_sum(centred.square() * counted, group) / others).sqrt()
+    return torch.where(deviation > 0, advantage / (deviation + eps), 0.0)
+
+
+def whiten(values: Tensor, mask: Tensor | None = None, *, centre: bool = True, eps: float = 1e-8) -> Tensor:
+    """Flat ``values`` with mean 0 and sample variance 1 over ``mask``, and 0 off it.
+
+    Whiten a whole batch, before it is cut. ``centre=False`` scales about the mean and keeps it.
+    """
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    if mask is None:
+        mask = torch.ones_like(values, dtype=torch.bool)
+    require_length("values", values, mask.shape[0], "entry of the mask")
+    count = mask.sum()
+    mean = torch.where(mask, values, 0.0).sum() / count.clamp(min=1)
+    centred = torch.where(mask, values - mean, 0.0)
+    white = centred * (centred.square().sum() / (count - 1).clamp(min=1) + eps).rsqrt()
+    return white if centre else torch.where(mask, white + mean, 0.0)

@@ -1,0 +1,78 @@
+"""Which rows belong together.
+
+A set of rows is named by its *leader*, the index of its first row. Unlike labels from ``torch.unique``,
+leaders have a shape that is known in advance, so nothing here waits for a GPU or breaks a compiled graph.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from llm_data.kernels.ragged import row_index
+
+if TYPE_CHECKING:
+    from llm_data.record import Trajectories
+
+# Large and odd: adding multiples of it to an id gives ids that collide with no other in practice.
+_STRIDE = 0x1E3779B97F4A7C15
+
+
+def leaders(ids: Tensor) -> Tensor:
+    """For each row, the first row with the same id. A row whose id is unknown (-1) leads itself."""
+    return _leaders(ids, known=ids != -1)
+
+
+def _leaders(keys: Tensor, known: Tensor) -> Tensor:
+    ordered, order = keys.sort(stable=True)
+    first = order[torch.searchsorted(ordered, keys.contiguous())]
+    return torch.where(known, first, torch.arange(keys.shape[0], device=keys.device))
+
+
+def is_leader(leader: Tensor) -> Tensor:
+    """True for the first row of each set."""
+    return leader == torch.arange(leader.shape[0], device=leader.device)
+
+
+def set_sum(values: Tensor, leader: Tensor) -> Tensor:
+    """For each row, the sum of ``values`` over its set."""
+    return torch.zeros_like(values).index_add(0, leader, values)[leader]
+
+
+def set_max(values: Tensor, leader: Tensor) -> Tensor:
+    """For each row, the largest of ``values`` in its set."""
+    return values.scatter_reduce(0, leader, values, "amax")[leader]
+
+
+def draws(ids: Tensor, episode: Tensor, segment: Tensor) -> Tensor:
+    """The leaders of ``ids``, with each repeat of a row in a set of its own.
+
+    Sampling with replacement can draw an episode twice. To a loss that is two episodes, not one long one.
+    """
+    ordered, order = (episode + segment.long() * _STRIDE).sort(stable=True)
+    rank = torch.arange(order.shape[0], device=order.device) - torch.searchsorted(ordered, ordered)
+    repeat = torch.where(episode != -1, rank.scatter(0, order, rank), 0)
+    return _leaders(ids + repeat * _STRIDE, known=ids != -1)
+
+
+def drawn_episodes(batch: Trajectories) -> Tensor:
+    """[B]: the leader of each row's episode, as a loss counts them."""
+    return draws(batch.rows.episode_id, batch.rows.episode_id, batch.rows.segment)
+
+
+def drawn_groups(batch: Trajectories) -> Tensor:
+    """[B]: the leader of each row's group, as a loss counts them."""
+    return draws(batch.rows.group_id, batch.rows.episode_id, batch.rows.segment)
+
+
+def token_rows(batch: Trajectories) -> Tensor:
+    """[T]: the row of each token."""
+    return row_index(batch.offsets, batch.tokens.mask.shape[0])
+
+
+def trained_per_row(batch: Trajectories) -> Tensor:
+    """[B]: how many tokens of each row the mask selects."""
+    before = torch.nn.functional.pad(batch.tokens.mask.cumsum(0), (1, 0))
+    return before[batch.offsets].diff()

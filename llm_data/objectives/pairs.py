@@ -1,0 +1,103 @@
+"""Losses on preferences. A pair is a group of two episodes, and the one with the higher reward is chosen."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from llm_data.objectives.grouping import drawn_episodes, drawn_groups, is_leader, set_max, set_sum, token_rows
+from llm_data.objectives.kl import missing_reference, reference
+from llm_data.objectives.reductions import Loss, Trained, share
+from llm_data.objectives.refusals import refuse_rows, require_length
+from llm_data.objectives.totals import Totals, totals_of
+from llm_data.record import Trajectories
+
+if TYPE_CHECKING:
+    from llm_data.scoring.scores import Scores
+
+
+def dpo_loss(scores: Scores, batch: Trajectories, *, beta: float = 0.1, label_smoothing: float = 0.0) -> Loss:
+    """Direct preference optimisation (Rafailov et al. 2023), as a mean over pairs.
+
+    The reference is ``scores.ref_log_probs``, or else ``tokens.extra["ref_log_probs"]``. ``label_smoothing``
+    is the chance that a pair is labelled the wrong way round.
+    """
+    if not (beta > 0 and 0 <= label_smoothing <= 0.5):
+        raise ValueError(f"Need beta > 0 and label_smoothing in [0, 0.5]; got {beta} and {label_smoothing}")
+    trained = Trained.of(batch)
+    ref = reference(trained, scores.ref_log_probs)
+    if ref is None:
+        raise missing_reference("dpo_loss")
+    log_ratio = trained.select("scores.log_probs", scores.log_probs) - ref
+    per_row = log_ratio.new_zeros(batch.rows.reward.shape).index_add(0, token_rows(batch), log_ratio)
+    pairs = _Pairs.of(batch)
+    chosen, rejected = pairs.sides(beta * per_row)
+    margin = chosen - rejected
+    losses = -(1 - label_smoothing) * logsigmoid(margin) - label_smoothing * logsigmoid(-margin)
+    return pairs.loss(losses, chosen, rejected)
+
+
+def reward_model_loss(rewards: Tensor, batch: Trajectories, *, centre_coef: float = 0.0) -> Loss:
+    """The Bradley-Terry loss on predicted ``rewards`` [B], as a mean over pairs.
+
+    An episode's prediction is that of its last row. ``centre_coef`` weighs the square of each pair's sum,
+    which draws the predictions towards a mean of 0 (Eisenstein et al. 2023).
+    """
+    segment = batch.rows.segment
+    require_length("rewards", rewards, segment.shape[0], "row")
+    pairs = _Pairs.of(batch)
+    last = segment == set_max(segment, pairs.episode)
+    rewards = rewards.to(torch.promote_types(rewards.dtype, torch.float32))
+    chosen, rejected = pairs.sides(torch.where(last, rewards, 0.0))
+    losses = -logsigmoid(chosen - rejected) + centre_coef * (chosen + rejected).square()
+    return pairs.loss(losses, chosen, rejected)
+
+
+class _Pairs(NamedTuple):
+    """Each row's episode and pair, by their leaders, and whether it is on the chosen side."""
+
+    episode: Tensor
+    pair: Tensor
+    chosen: Tensor
+    totals: Totals
+
+    @staticmethod
+    def of(batch: Trajectories) -> _Pairs:
+        rows, totals = batch.rows, totals_of(batch)
+        episode, pair = drawn_episodes(batch), drawn_groups(batch)
+        refuse_rows(
+            set_sum(torch.ones_like(pair), pair) != totals["group_rows"],
+            "its pair is split between micro-batches. Cut with micro_batches(max_tokens, together='group').",
+        )
+        refuse_rows(
+            set_sum(is_leader(episode).long(), pair) != 2,
+            "its group is not a pair. Each group must hold exactly two episodes.",
+        )
+        refuse_rows(rows.reward.isnan(), "it has no reward. Give the chosen episode the higher one.")
+        chosen = rows.reward == set_max(rows.reward, pair)
+        refuse_rows(
+            set_sum((~chosen).long(), pair) == 0,
+            "its pair's rewards are equal, so neither is chosen. Leave such pairs out of the batch.",
+        )
+        return _Pairs(episode, pair, chosen, totals)
+
+    def sides(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """For each row, the sums of ``values`` over the chosen and the rejected rows of its pair."""
+        chosen, rejected = torch.where(self.chosen, values, 0.0), torch.where(self.chosen, 0.0, values)
+        return set_sum(chosen, self.pair), set_sum(rejected, self.pair)
+
+    def loss(self, losses: Tensor, chosen: Tensor, rejected: Tensor) -> Loss:
+        """Every row holds its pair's values, so only the first row of each pair counts."""
+        first = is_leader(self.pair)
+        count = first.sum()
+        shown = {
+            "accuracy": chosen > rejected,
+            "margin": chosen - rejected,
+            "chosen_reward": chosen,
+            "rejected_reward": rejected,
+        }
+        metrics = {name: (value.detach() * first).sum() / count.clamp(min=1) for name, value in shown.items()}
+        return Loss(share((losses * first).sum(), self.totals, "groups"), metrics, count)

@@ -1,0 +1,209 @@
+"""The policy-gradient loss. PPO, GRPO, DAPO, GSPO, CISPO, REINFORCE and A2C are presets of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from llm_data.objectives.grouping import drawn_episodes, set_sum, token_rows, trained_per_row
+from llm_data.objectives.kl import (
+    MAX_LOG_RATIO,
+    Estimator,
+    kl_estimate,
+    missing_reference,
+    recorded,
+    reference,
+)
+from llm_data.objectives.reductions import Loss, Reduction, Trained, reduce_loss
+from llm_data.objectives.refusals import refuse_rows, refuse_tokens
+from llm_data.objectives.totals import totals_of
+from llm_data.record import Trajectories
+
+if TYPE_CHECKING:
+    from llm_data.scoring.scores import Scores
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The settings of ``policy_loss``. Below, r is the ratio to the old policy and A the advantage.
+
+    Attributes:
+        surrogate: ``"clip"`` maximises ``min(r A, clip(r) A)``. ``"weight"`` maximises ``clip(r) A log p``,
+            with no gradient through r. ``"plain"`` maximises ``A log p``.
+        clip_low, clip_high: r is clipped to ``[1 - clip_low, 1 + clip_high]``.
+        ratio: each token's own, or the geometric mean over its episode.
+        reduction, length: as in ``reduce_loss``.
+        kl_coef, kl_estimator: the KL to the reference model, added to each token's loss.
+        entropy_coef: the entropy, taken from each token's loss.
+        correction_cap: when set, each token is weighed by ``min(old / sampler, correction_cap)``: truncated
+            importance sampling, for a sampler whose probabilities differ from the trainer's.
+    """
+
+    surrogate: Literal["clip", "weight", "plain"] = "clip"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    ratio: Literal["token", "episode"] = "token"
+    reduction: Reduction = "token_mean"
+    length: int | None = None
+    kl_coef: float | Tensor = 0.0
+    kl_estimator: Estimator = "k3"
+    entropy_coef: float | Tensor = 0.0
+    correction_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.surrogate not in ("clip", "weight", "plain"):
+            raise ValueError(f"Unknown surrogate {self.surrogate!r}: use clip, weight or plain")
+        if self.ratio not in ("token", "episode"):
+            raise ValueError(f"Unknown ratio {self.ratio!r}: use token or episode")
+        if not (self.clip_low >= 0 and self.clip_high >= 0):
+            raise ValueError(f"Clip ranges cannot be negative; got {self.clip_low} and {self.clip_high}")
+        if self.correction_cap is not None and not self.correction_cap > 0:
+            raise ValueError(f"correction_cap must be positive; got {self.correction_cap}")
+
+
+PRESETS = {
+    "ppo": Objective(),
+    "grpo": Objective(reduction="episode_mean", kl_coef=0.04),
+    "dr_grpo": Objective(reduction="fixed_length"),
+    "dapo": Objective(clip_high=0.28),
+    "gspo": Objective(ratio="episode", clip_low=3e-4, clip_high=4e-4, reduction="episode_mean"),
+    "cispo": Objective(surrogate="weight", clip_low=1.0, clip_high=4.0),
+    "reinforce": Objective(surrogate="plain", reduction="fixed_length", length=1),
+    "a2c": Objective(surrogate="plain", entropy_coef=0.01),
+}
+
+
+def policy_loss(
+    scores: Scores,
+    batch: Trajectories,
+    preset: str = "ppo",
+    *,
+    old_log_probs: Tensor | None = None,
+    **settings: Any,
+) -> Loss:
+    """The policy-gradient loss on the batch's masked tokens. By default: PPO's clip at 0.2, token mean.
+
+    The advantage is ``tokens.extra["advantage"]`` if there is one, and else the row's.
+
+    Args:
+        preset: ppo, grpo, dr_grpo, dapo, gspo, cispo, reinforce or a2c.
+        old_log_probs: [T], the policy that the ratio is taken to. It defaults to the recorded log-probs. With
+            ``correction_cap`` those are the sampler's, and it defaults to the scores themselves.
+        settings: any fields of ``Objective``, which replace the preset's.
+    """
+    objective = _objective(preset, settings)
+    trained = Trained.of(batch)
+    log_probs = trained.select("scores.log_probs", scores.log_probs)
+    old = _old_policy(trained, log_probs, old_log_probs, objective)
+    log_ratio = (log_probs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    ratio = (_episode_log_ratio(log_ratio, batch) if objective.ratio == "episode" else log_ratio).exp()
+    losses, clipped = _surrogate(log_probs, ratio, _advantages(trained), objective)
+    shown = {
+        "clip_fraction": clipped,
+        "approx_kl": log_ratio.detach().expm1() - log_ratio.detach(),
+        "ratio": ratio,
+        "ess": ratio.detach().square(),
+    }
+    if objective.correction_cap is not None:
+        gap = old - recorded(trained)
+        weight = gap.exp().clamp(max=objective.correction_cap)
+        losses = losses * weight
+        shown |= {"correction": weight, "sampler_gap": gap.abs().clamp(max=MAX_LOG_RATIO)}
+    for name, coef, values in _regularisers(scores, log_probs, trained, objective):
+        shown[name] = values
+        if _is_on(coef):
+            losses = losses + coef * values
+    metrics = trained.means(shown)
+    metrics["ess"] = metrics["ratio"].square() / metrics["ess"].clamp(min=1e-30)
+    return Loss(reduce_loss(losses, batch, objective.reduction, objective.length), metrics, trained.count)
+
+
+def _objective(preset: str, settings: dict[str, Any]) -> Objective:
+    if preset not in PRESETS:
+        raise ValueError(f"Unknown preset {preset!r}: use one of {', '.join(PRESETS)}")
+    if "reduction" in settings and settings["reduction"] != PRESETS[preset].reduction:
+        settings = {"length": None} | settings  # a preset's length belongs to its own reduction
+    return replace(PRESETS[preset], **settings) if settings else PRESETS[preset]
+
+
+def _is_on(coef: float | Tensor) -> bool:
+    """A tensor is always on: reading its value would wait for its device."""
+    return isinstance(coef, Tensor) or coef != 0
+
+
+def _old_policy(trained: Trained, log_probs: Tensor, given: Tensor | None, objective: Objective) -> Tensor:
+    if given is not None:
+        old = trained.select("old_log_probs", given.detach())
+        refuse_tokens(old.isnan(), trained.batch.offsets, "old_log_probs is NaN on a trained token.")
+        return old
+    if objective.surrogate == "plain" or objective.correction_cap is not None:
+        return log_probs.detach()
+    return recorded(trained)
+
+
+def _advantages(trained: Trained) -> Tensor:
+    batch = trained.batch
+    values = batch.tokens.extra.get("advantage", None)
+    if values is None:
+        values = batch.per_token(batch.rows.advantage)
+    values = trained.select("advantage", values.detach())
+    refuse_tokens(
+        ~values.isfinite(),
+        batch.offsets,
+        "a trained token's advantage is NaN or infinite. Set batch.rows.advantage, as with group_advantages,"
+        " before cutting the batch.",
+    )
+    return values
+
+
+def _episode_log_ratio(log_ratio: Tensor, batch: Trajectories) -> Tensor:
+    """Each token takes its episode's mean log-ratio and keeps its own gradient.
+
+    That is GSPO-token (Zheng et al. 2025, section 4.3), which equals GSPO in value and gradient when an
+    episode's tokens share one advantage.
+    """
+    episode, row, own = drawn_episodes(batch), token_rows(batch), trained_per_row(batch)
+    count = set_sum(own, episode)
+    if not batch.totals.is_empty():
+        refuse_rows(
+            (own > 0) & (count != totals_of(batch)["episode_tokens"]),
+            "this episode's rows are in different micro-batches, and its ratio needs them all. Cut the batch"
+            " with micro_batches(max_tokens, together='episode').",
+        )
+    fixed = log_ratio.detach()
+    sums = set_sum(fixed.new_zeros(own.shape).index_add(0, row, fixed), episode)
+    return (sums / count.clamp(min=1))[row] + (log_ratio - fixed)
+
+
+def _surrogate(
+    log_probs: Tensor, ratio: Tensor, advantage: Tensor, objective: Objective
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether the clip changed it."""
+    if objective.surrogate == "plain":
+        return -advantage * log_probs, torch.zeros_like(ratio, dtype=torch.bool)
+    fixed = ratio.detach()
+    bounded = fixed.clamp(1 - objective.clip_low, 1 + objective.clip_high)
+    if objective.surrogate == "weight":
+        return -(bounded * advantage) * log_probs, bounded != fixed
+    clipped = (fixed - bounded) * advantage > 0
+    return -advantage * torch.where(clipped, bounded, ratio), clipped
+
+
+def _regularisers(
+    scores: Scores, log_probs: Tensor, trained: Trained, objective: Objective
+) -> list[tuple[str, float | Tensor, Tensor]]:
+    """The name, signed coefficient and per-token values of each term that the scores allow."""
+    terms: list[tuple[str, float | Tensor, Tensor]] = []
+    ref = reference(trained, scores.ref_log_probs)
+    if ref is not None:
+        terms.append(("kl", objective.kl_coef, kl_estimate(log_probs, ref, objective.kl_estimator)))
+    elif _is_on(objective.kl_coef):
+        raise missing_reference("A kl_coef other than 0")
+    if scores.entropy is not None:
+        terms.append(("entropy", -objective.entropy_coef, trained.select("scores.entropy", scores.entropy)))
+    elif _is_on(objective.entropy_coef):
+        raise ValueError("An entropy_coef other than 0 needs score(model, batch, entropy=True).")
+    return terms
