@@ -37,7 +37,7 @@ class ChatReader:
     place: str = ""
 
     def __iter__(self) -> Iterator[Chat]:
-        self.skipped, self.errors = 0, []
+        self.skipped, self.errors, self.place = 0, [], ""
         name = str(self.source) if isinstance(self.source, Path) else f"the {type(self.source).__name__}"
         for place, record in self._records():
             self.place = f"{name}, {place}"
@@ -50,6 +50,8 @@ class ChatReader:
                 self.refuse(TOO_DEEP if isinstance(error, RecursionError) else error)
             else:
                 yield chat
+        if not self.place:
+            raise ChatFileError(f"{name} holds no records")
 
     def refuse(self, cause: object) -> None:
         """Treat the record read last as bad: raise, or count it if bad records are being skipped."""

@@ -80,11 +80,15 @@ class Form:
                 raise ValueError(f"column {found[name]!r}: {error}") from None
 
         messages, rejected = _conversations(part)
-        if not any(message["content"].strip() or len(message) > 2 for message in messages):
+        if not any(map(_says_something, messages)):
             raise ValueError("the conversation is empty")
         used = {name for name in found.values() if _plain(name) not in _REFERENCES}
         info = {name: value for name, value in record.items() if name not in used}
         return Chat(messages, part("tools", read_tools) or None, info, rejected)
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"].strip()) or len(message) > 2
 
 
 def _plain(name: Any) -> str:
@@ -135,6 +139,8 @@ def _conversations(
     prompt = part("prompt", functools.partial(_turns, "user"))
     if (addition := part("input", as_text)) and prompt:
         prompt[-1]["content"] = "\n".join(filter(None, [prompt[-1]["content"], addition]))
+    if prompt and not any(map(_says_something, prompt)):
+        raise ValueError("the prompt is empty")
     opening = part("messages", read_messages) + part("history", _history) + prompt
     system = part("system", as_text)
 

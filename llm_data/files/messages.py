@@ -67,7 +67,7 @@ def read_messages(value: Any) -> list[Message]:
     """Normalise one message or a list of them."""
     value = structured(value)
     if not isinstance(value, list | dict):
-        raise ValueError(f"expected a list of messages, found {reprlib.repr(value)}")
+        raise ValueError(f"expected a list of messages or its JSON, found {reprlib.repr(value)}")
     messages = []
     for number, raw in enumerate(value if isinstance(value, list) else [value], 1):
         try:
@@ -82,7 +82,7 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
     value = structured(value) or []
     tools = [decoded(tool) for tool in (value if isinstance(value, list) else [value])]
     if not all(isinstance(tool, dict) for tool in tools):
-        raise ValueError(f"expected a list of tool schemas, found {reprlib.repr(value)}")
+        raise ValueError(f"expected a list of tool schemas or its JSON, found {reprlib.repr(value)}")
     return [_wrap_tool(tool) for tool in tools]
 
 
@@ -132,8 +132,10 @@ def _add_part(message: Message, part: Any) -> list[Message]:
     """Fold a part of typed content into ``message``. A tool result is returned: it is a turn of its own."""
     if not isinstance(part, dict):
         part = {"text": part}
-    body = next((part[key] for key in (*_CONTENT_KEYS, "thinking", "refusal") if key in part), None)
-    match part.get("type", "text"):
+    body = next(
+        (part[key] for key in (*_CONTENT_KEYS, "thinking", "refusal") if part.get(key) is not None), None
+    )
+    match str(part.get("type", "text")).strip().lower():
         case "text" | "input_text" | "output_text" | "refusal":
             message["content"] += as_text(body)
         case "reasoning" | "thinking":

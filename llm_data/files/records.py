@@ -68,7 +68,8 @@ def check_depth(record: Any) -> None:
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         # A message's null content is real, and tells it from a message whose content is misnamed.
-        return {k: _without_nulls(v) for k, v in value.items() if v is not None or k == "content"}
+        kept = "content" if is_message(value) else None
+        return {k: _without_nulls(v) for k, v in value.items() if v is not None or k == kept}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
@@ -110,7 +111,7 @@ def _json_lines(file: IO[str]) -> Records:
         try:
             value = json.loads(line)
         except json.JSONDecodeError as error:
-            value = ValueError(f"not valid JSON at column {error.colno}: {error.msg}")
+            value = ValueError(f"not valid JSON at column {error.colno}{_cause(error)}")
         except RecursionError:
             value = ValueError(TOO_DEEP)
         yield f" (line {number})", value
@@ -127,18 +128,31 @@ def _json_document(file: IO[str]) -> Records:
             value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise ValueError(
-                f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+                f"not valid JSON at line {error.lineno}, column {error.colno}{_cause(error)}"
             ) from None
         except RecursionError:
             raise ValueError(TOO_DEEP) from None
         yield "", value
 
 
+def _cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[max(error.pos - 20, 0) : error.pos], error.doc[error.pos : error.pos + 20]
+    if before.rstrip().endswith(",") and after.startswith(("]", "}")):
+        return f": a trailing comma before {after[0]!r}"
+    if after.startswith(("//", "/*", "#", "```")):
+        return f": JSON has no comments or code fences, such as {after!r}"
+    return f", near {before + after!r}: {error.msg}"
+
+
 def _csv_records(file: IO[str], is_header: Callable[[list[str]], bool]) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_SIZE))
-    above, delimiter = _find_header(list(itertools.islice(_lines(file), _HEADER_SEARCH_LINES)), is_header)
+    head = list(itertools.islice(_lines(file), _HEADER_SEARCH_LINES))
+    above, delimiter = _find_header(head, is_header)
+    # A space that leads a cell is part of its text, unless the header is typed with such spaces too.
+    spaced = any(0 < line.count(delimiter) == line.count(delimiter + " ") for line in head[above : above + 1])
     file.seek(0)
-    reader = csv.reader(itertools.islice(_lines(file), above, None), delimiter=delimiter, strict=True)
+    lines = itertools.islice(_lines(file), above, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header = [name.strip() for name in next(reader, [])]
     if repeated := sorted({name for name in header if name and header.count(name) > 1}):
         raise ValueError(f"the header repeats the columns {repeated}")
@@ -165,7 +179,7 @@ def _csv_record(header: list[str], cells: list[str], delimiter: str) -> dict[str
 def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
     """The number of title lines above the header, and the delimiter under which it names a conversation."""
     for above, line in enumerate(lines):
-        splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in ",;\t|"}
+        splits = {d: next(csv.reader([line], delimiter=d, skipinitialspace=True), []) for d in ",;\t|"}
         if fitting := [d for d, names in splits.items() if is_header([name.strip() for name in names])]:
             return above, max(fitting, key=lambda delimiter: len(splits[delimiter]))
     # The first record's error then lists the columns, and says how to name them.
