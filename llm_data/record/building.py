@@ -1,0 +1,153 @@
+"""Columns from users' lists and flat values, with every absent field filled in."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from math import isnan, nan
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm_data.record.checks import check_offsets
+from llm_data.record.fields import FIELDS, Columns, Role, coerce, new_ids
+from llm_data.record.info import info_columns
+
+Fields = Mapping[str, Any]
+
+
+def flat_columns(
+    offsets: Any,
+    tokens: Fields,
+    rows: Fields,
+    turns: Fields | None,
+    turn_offsets: Any,
+    info: Iterable[Any] | None,
+) -> Columns:
+    """Columns on the CPU. Only what the defaults rely on is checked here."""
+    offsets = coerce(offsets, torch.int64, "offsets").cpu()
+    count = offsets.numel() - 1
+    total = check_offsets("offsets", offsets.numpy(), count)
+    columns = {"offsets": offsets, **_part("tokens", tokens, total)}
+    mask = columns["tokens.mask"]
+    if tokens.get("log_probs") is None:
+        columns["tokens.log_probs"] = columns["tokens.log_probs"].masked_fill(mask, nan)
+    if np.ndim(tokens.get("version")) == 0:
+        columns["tokens.version"] = columns["tokens.version"].masked_fill(~mask, -1)
+
+    if (turns is None) != (turn_offsets is None):
+        raise ValueError("turns and turn_offsets go together: pass both or neither")
+    if turns is None:
+        turns, turn_offsets = _turns_from_mask(mask, offsets)
+    columns["turn_offsets"] = coerce(turn_offsets, torch.int64, "turn_offsets").cpu()
+    columns |= _part("turns", turns, check_offsets("turn_offsets", columns["turn_offsets"].numpy(), count))
+
+    rows = {name: value for name, value in rows.items() if value is not None}
+    if "prompt_length" not in rows:
+        rows["prompt_length"] = _first_reply(mask, offsets)
+    if "episode_id" not in rows:
+        rows["episode_id"] = new_ids(count)
+    elif "segment" not in rows and np.ndim(rows["episode_id"]) == 0:
+        rows["segment"] = np.arange(count)
+    elif "segment" not in rows:
+        rows["segment"] = _order_of_appearance(coerce(rows["episode_id"], torch.int64, "rows.episode_id"))
+    if "group_id" not in rows:
+        episodes = coerce(rows["episode_id"], torch.int64, "rows.episode_id")
+        rows = {"group_size": 1, "group_id": episodes.clone()} | rows
+    return columns | _part("rows", rows, count) | info_columns(info, count)
+
+
+def flatten_rows(
+    ids: Sequence[Any], mask: Sequence[Any], log_probs: Sequence[Any] | None
+) -> tuple[list[int], dict[str, Tensor]]:
+    """Offsets and flat token fields, from one list a row."""
+    given = {"ids": ids, "mask": mask} | ({} if log_probs is None else {"log_probs": log_probs})
+    spans: dict[str, list[Tensor]] = {}
+    for name, entries in given.items():
+        check_count(name, entries, len(ids))
+        dtype = FIELDS["tokens"][name].dtype
+        spans[name] = []
+        for row, entry in enumerate(entries):
+            if entry is None and name == "log_probs":
+                entry = torch.where(spans["mask"][row], nan, 0.0)
+            values = coerce(entry, dtype, f"{name}, row {row},").detach().cpu()
+            if values.ndim != 1:
+                raise ValueError(f"{name}, row {row}: needs a flat list, not shape {list(values.shape)}")
+            if name != "ids" and len(values) != len(spans["ids"][row]):
+                raise ValueError(f"{name}, row {row}: {len(values)} entries for {len(spans['ids'][row])} ids")
+            spans[name].append(values)
+    offsets = np.cumsum([0, *map(len, spans["ids"])]).tolist()
+    return offsets, {name: torch.cat(values) if values else torch.zeros(0) for name, values in spans.items()}
+
+
+def group_fields(labels: Sequence[Hashable] | None, count: int) -> dict[str, Tensor]:
+    """Fresh group ids for labels that mean something only within one call."""
+    if labels is None:
+        return {}
+    check_count("group", labels, count)
+    numbers: dict[Hashable, int] = {}
+    plain = (label.item() if isinstance(label, Tensor) else label for label in labels)
+    # A row labelled None is a group of its own.
+    index = [numbers.setdefault(object() if label is None else label, len(numbers)) for label in plain]
+    group = torch.tensor(index, dtype=torch.int64)
+    return {"group_id": new_ids(len(numbers))[group], "group_size": group.bincount()[group]}
+
+
+def check_count(name: str, entries: Any, rows: int) -> None:
+    if isinstance(entries, str) or not hasattr(entries, "__len__"):
+        raise TypeError(f"{name} needs a list with one entry a row, not a {type(entries).__name__}")
+    if len(entries) != rows:
+        raise ValueError(f"{name} has {len(entries)} entries for {rows} rows")
+
+
+def row_lists(columns: Columns) -> dict[str, list[Any]]:
+    """The inverse of ``Trajectories.from_lists``."""
+    spans = list(itertools.pairwise(columns["offsets"].tolist()))
+    lists = {}
+    for name in ("ids", "mask", "log_probs"):
+        flat = columns[f"tokens.{name}"].tolist()
+        lists[name] = [flat[start:stop] for start, stop in spans]
+    lists["reward"] = [None if isnan(reward) else reward for reward in columns["rows.reward"].tolist()]
+    lists["group"] = columns["rows.group_id"].tolist()
+    return lists
+
+
+def _part(part: str, given: Fields, size: int) -> Columns:
+    columns = {}
+    for name, field in FIELDS[part].items():
+        key, value = f"{part}.{name}", given.get(name)
+        if value is None:
+            columns[key] = torch.full((size,), field.default, dtype=field.dtype, device="cpu")
+            continue
+        values = coerce(value, field.dtype, key).detach().cpu()
+        if values.ndim and values.shape != (size,):
+            raise ValueError(f"{key} has shape {list(values.shape)}, but there are {size} {part}")
+        columns[key] = values if values.ndim else values.repeat(size)
+    extras = {name: value for name, value in given.items() if name not in FIELDS[part]}
+    return columns | {f"{part}.{name}": torch.as_tensor(value) for name, value in extras.items()}
+
+
+def _turns_from_mask(mask: Tensor, offsets: Tensor) -> tuple[Fields, Tensor]:
+    """One turn for each run of the mask."""
+    written, bounds = mask.numpy(), offsets.numpy()
+    edges = np.union1d(np.flatnonzero(written[1:] != written[:-1]) + 1, bounds)
+    turn_offsets = np.searchsorted(edges, bounds)
+    base = np.repeat(bounds[:-1], np.diff(turn_offsets))
+    role = np.where(written[edges[:-1]], Role.ASSISTANT.value, Role.OTHER.value)
+    return {"role": role, "start": edges[:-1] - base, "stop": edges[1:] - base}, torch.from_numpy(
+        turn_offsets
+    )
+
+
+def _order_of_appearance(episodes: Tensor) -> list[int]:
+    seen: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+    return [next(seen[episode]) for episode in episodes.flatten().tolist()]
+
+
+def _first_reply(mask: Tensor, offsets: Tensor) -> Tensor:
+    """How many tokens of each row come before the first that the policy wrote."""
+    bounds = offsets.numpy()
+    written = np.append(np.flatnonzero(mask.numpy()), bounds[-1])
+    first = np.minimum(written[np.searchsorted(written, bounds[:-1])], bounds[1:])
+    return torch.from_numpy((first - bounds[:-1]).astype(np.int32))

@@ -1,0 +1,115 @@
+"""The built-in fields: their types, their values when absent, and how users' values become them."""
+
+import enum
+import os
+from math import nan
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Columns = dict[str, Tensor]
+"""A batch as one flat dict, with keys such as "offsets", "rows.reward" and "tokens.extra.values"."""
+
+
+class Role(enum.IntEnum):
+    """Who wrote a turn."""
+
+    SYSTEM = 0
+    USER = 1
+    ASSISTANT = 2
+    TOOL = 3
+    OTHER = 4  # not the policy, and nothing more is known
+
+
+class Finish(enum.IntEnum):
+    """Why a reply or an episode ended."""
+
+    UNKNOWN = 0
+    STOP = 1  # by itself: the policy sampled a stop token, or the environment was done
+    LENGTH = 2  # at the cap on new tokens
+    CONTEXT = 3  # the context was full
+    TURNS = 4  # at the cap on turns
+    TIME = 5  # at the deadline
+    ERROR = 6  # the environment or the engine failed
+
+
+class Field(NamedTuple):
+    dtype: torch.dtype
+    default: float
+
+
+FIELDS: dict[str, dict[str, Field]] = {
+    "rows": {
+        "prompt_id": Field(torch.int64, -1),
+        "group_id": Field(torch.int64, -1),
+        "episode_id": Field(torch.int64, -1),
+        "parent_id": Field(torch.int64, -1),
+        "group_size": Field(torch.int32, -1),
+        "segment": Field(torch.int32, 0),
+        "prompt_length": Field(torch.int32, 0),
+        "reward": Field(torch.float32, nan),
+        "advantage": Field(torch.float32, nan),
+        "finish": Field(torch.int8, Finish.UNKNOWN.value),
+        "temperature": Field(torch.float32, nan),
+        "top_k": Field(torch.int32, 0),
+        "top_p": Field(torch.float32, 1.0),
+        "log_prob_temperature": Field(torch.float32, 1.0),
+        "log_prob_top_k": Field(torch.int32, 0),
+        "log_prob_top_p": Field(torch.float32, 1.0),
+    },
+    "turns": {
+        "role": Field(torch.int8, Role.OTHER.value),
+        "start": Field(torch.int32, 0),
+        "stop": Field(torch.int32, 0),
+        "reward": Field(torch.float32, nan),
+        "finish": Field(torch.int8, Finish.UNKNOWN.value),
+    },
+    "tokens": {
+        "ids": Field(torch.int64, 0),
+        "mask": Field(torch.bool, False),
+        "log_probs": Field(torch.float32, 0.0),
+        "version": Field(torch.int32, -1),
+    },
+}
+
+RAGGED = {"tokens": "offsets", "turns": "turn_offsets", "info": "info.offsets"}
+"""The parts that hold a span of values a row, and the column with each one's offsets."""
+
+OFFSETS = frozenset(RAGGED.values())
+
+DTYPES = {
+    **dict.fromkeys(RAGGED.values(), torch.int64),
+    **{f"{part}.{name}": field.dtype for part, fields in FIELDS.items() for name, field in fields.items()},
+    "info.data": torch.uint8,
+}
+"""Every column that a batch always has."""
+
+
+def new_ids(count: int) -> Tensor:
+    """Random 63-bit ids. They come from the system, so no seed, fork or restart repeats them."""
+    return torch.from_numpy((np.frombuffer(os.urandom(8 * count), dtype=np.uint64) >> 1).view(np.int64))
+
+
+def coerce(value: Any, dtype: torch.dtype, name: str) -> Tensor:
+    """``value`` as a tensor of ``dtype``. An integer or a mask is never rounded or wrapped on the way."""
+    if not isinstance(value, Tensor):
+        try:
+            array = np.array(value, dtype=np.float32 if dtype.is_floating_point else None)
+            value = torch.from_numpy(array)
+        except (TypeError, ValueError, OverflowError) as error:
+            kind = "numbers" if dtype.is_floating_point else "integers of at most 64 bits"
+            raise ValueError(f"{name} must hold {kind} ({error})") from None
+    tensor: Tensor = value
+    if tensor.dtype == dtype:
+        return tensor
+    cast = tensor.to(dtype)
+    if dtype.is_floating_point or not tensor.numel():
+        return cast
+    if tensor.is_floating_point() and dtype != torch.bool:
+        raise ValueError(f"{name} must hold integers, not {tensor.dtype}")
+    if not torch.equal(cast.to(tensor.dtype), tensor):
+        bad = tensor[cast.to(tensor.dtype) != tensor][0].item()
+        raise ValueError(f"{name} holds {bad}, which does not fit {dtype}")
+    return cast

@@ -1,0 +1,160 @@
+"""Padded tensors, for code that wants [B, L]. Where a row ends is read from a mask, never from a pad id."""
+
+from collections.abc import Iterable, Sequence
+from math import nan
+from typing import Any, Literal, Self
+
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorClass
+from torch import Tensor
+
+from llm_data.kernels.ragged import offsets_of
+from llm_data.record.fields import coerce
+
+Side = Literal["left", "right"]
+
+
+def _is_castable(key: str | tuple[str, ...], value: Tensor) -> bool:
+    return value.is_floating_point()
+
+
+class LLMInput(TensorClass, cast_filter=_is_castable):
+    """Padded prompts."""
+
+    tokens: Tensor
+    """[B, P] ids."""
+    attention_mask: Tensor | None = None
+    """[B, P], true on real tokens."""
+    token_list: list[list[int]] | None = None
+    """The ids with no padding."""
+    text: list[str] | None = None
+
+
+class LLMOutput(TensorClass, cast_filter=_is_castable):
+    """Padded prompts with their replies.
+
+    ``log_probs``, ``logits`` and ``response_mask`` line up with ``tokens_response``. Where that is None,
+    ``tokens`` holds whole rows, and they line up with it.
+    """
+
+    tokens: Tensor
+    """[B, P] ids."""
+    tokens_response: Tensor | None = None
+    """[B, R] ids, padded on the right."""
+    token_list: list[list[int]] | None = None
+    tokens_response_list: list[list[int]] | None = None
+    response_mask: Tensor | None = None
+    """True on the tokens that the policy wrote."""
+    logits: Tensor | None = None
+    log_probs: Tensor | None = None
+    """The chosen tokens' log-probs."""
+    text: list[str] | None = None
+
+    @classmethod
+    def from_vllm_output(cls, outputs: Iterable[Any], pad_id: int = 0) -> Self:
+        """One row for each completion in the result of vLLM's ``generate``.
+
+        ``text`` is the completion's. Log-probs are NaN unless the request asked for them (``logprobs=0``).
+        """
+        pairs = [(request, reply) for request in outputs for reply in request.outputs]
+        prompts = [list(request.prompt_token_ids) for request, _ in pairs]
+        replies = [list(reply.token_ids) for _, reply in pairs]
+        log_probs = [
+            [reply.logprobs[at][token].logprob if reply.logprobs else nan for at, token in enumerate(ids)]
+            for ids, (_, reply) in zip(replies, pairs, strict=True)
+        ]
+        return cls(
+            tokens=_pad_lists(prompts, torch.int64, pad_id, "left"),
+            tokens_response=_pad_lists(replies, torch.int64, pad_id, "right"),
+            token_list=_one_a_row(prompts),
+            tokens_response_list=_one_a_row(replies),
+            response_mask=real_slots(_lengths(replies), "right"),
+            log_probs=_pad_lists(log_probs, torch.float32, 0.0, "right"),
+            text=_one_a_row([reply.text for _, reply in pairs]),
+            batch_size=[len(pairs)],
+        )
+
+
+class LLMData(LLMInput, LLMOutput):
+    """The fields of both ``LLMInput`` and ``LLMOutput``."""
+
+
+def real_slots(lengths: Tensor, side: Side) -> Tensor:
+    """[B, longest]: true where a row has a token, with the padding on ``side``."""
+    if side not in ("left", "right"):
+        raise ValueError(f"side must be 'left' or 'right', not {side!r}")
+    width = int(lengths.max()) if len(lengths) else 0
+    real = torch.arange(width, device=lengths.device) < lengths[:, None]
+    return real if side == "right" else real.flip(1)
+
+
+def spread(values: Tensor, real: Tensor, fill: float) -> Tensor:
+    """[T, ...] to [B, L, ...], with ``fill`` where ``real`` is false. Differentiable."""
+    padded = values.new_full((*real.shape, *values.shape[1:]), fill)
+    return padded.masked_scatter_(real.view(*real.shape, *[1] * (values.ndim - 1)), values)
+
+
+def unpadded_fields(data: Any) -> dict[str, Tensor | None]:
+    """The arguments of ``Trajectories.from_flat`` for any of the three padded classes."""
+    tokens, replies = data.tokens, data.get("tokens_response", None)
+    if tokens.ndim != 2:
+        raise ValueError(f"tokens needs shape [B, L], not {list(tokens.shape)}")
+    real = _mask(data, "attention_mask", tokens)
+    if real is None:
+        real = _listed_slots(tokens, data.token_list, "tokens", "attention_mask or token_list")
+    written = _mask(data, "response_mask", tokens if replies is None else replies)
+    log_probs = _lined_up(data, "log_probs", tokens if replies is None else replies)
+    if replies is not None:
+        if data.tokens_response_list is not None or written is None:
+            needs = "response_mask or tokens_response_list"
+            sampled = _listed_slots(replies, data.tokens_response_list, "tokens_response", needs)
+        else:  # a reply ends at the last token that the policy wrote
+            sampled = written.flip(1).cumsum(1).flip(1) > 0
+        written = torch.cat([torch.zeros_like(real), sampled if written is None else written], 1)
+        if log_probs is not None:
+            log_probs = torch.cat([log_probs.new_zeros(real.shape), log_probs], 1)
+        tokens, real = torch.cat([tokens, replies], 1), torch.cat([real, sampled], 1)
+    mask = (torch.zeros_like(real) if written is None else written)[real]
+    return {
+        "ids": tokens[real],
+        "offsets": offsets_of(real.sum(1)),
+        "mask": mask,
+        "log_probs": None if log_probs is None else log_probs[real].masked_fill(~mask, 0.0),
+    }
+
+
+def _lined_up(data: Any, name: str, tokens: Tensor) -> Tensor | None:
+    values: Tensor | None = data.get(name, None)
+    if values is not None and values.shape != tokens.shape:
+        raise ValueError(f"{name} has shape {list(values.shape)}, but its tokens have {list(tokens.shape)}")
+    return values
+
+
+def _mask(data: Any, name: str, tokens: Tensor) -> Tensor | None:
+    values = _lined_up(data, name, tokens)
+    return None if values is None else coerce(values, torch.bool, name)
+
+
+def _listed_slots(tokens: Tensor, lists: Sequence[Sequence[int]] | None, name: str, needs: str) -> Tensor:
+    """Where in ``tokens`` the unpadded lists lie, on whichever side the padding is."""
+    if lists is None:
+        raise ValueError(f"set {needs} to say where each row of {name} ends: a pad id cannot")
+    flat = [token for row in lists for token in row]
+    real = torch.arange(tokens.shape[1]) < _lengths(lists)[:, None]
+    for slots in (real.to(tokens.device), real.flip(1).to(tokens.device)):
+        if len(lists) == len(tokens) and tokens[slots].tolist() == flat:
+            return slots
+    raise ValueError(f"{name} and its unpadded list hold different ids")
+
+
+def _lengths(lists: Sequence[Sequence[Any]]) -> Tensor:
+    return torch.tensor([len(row) for row in lists], dtype=torch.int64)
+
+
+def _pad_lists(lists: Sequence[Sequence[Any]], dtype: torch.dtype, fill: float, side: Side) -> Tensor:
+    flat = torch.tensor([value for row in lists for value in row], dtype=dtype)
+    return spread(flat, real_slots(_lengths(lists), side), fill)
+
+
+def _one_a_row(values: Sequence[Any]) -> NonTensorStack | None:
+    return NonTensorStack(*map(NonTensorData, values)) if values else None
