@@ -65,7 +65,7 @@ def flatten_rows(
     given = {"ids": ids, "mask": mask} | ({} if log_probs is None else {"log_probs": log_probs})
     spans: dict[str, list[Tensor]] = {}
     for name, entries in given.items():
-        check_count(name, entries, len(ids))
+        _check_count(name, entries, len(ids))
         dtype = FIELDS["tokens"][name].dtype
         spans[name] = []
         for row, entry in enumerate(entries):
@@ -81,11 +81,21 @@ def flatten_rows(
     return offsets, {name: torch.cat(values) if values else torch.zeros(0) for name, values in spans.items()}
 
 
-def group_fields(labels: Sequence[Hashable] | None, count: int) -> dict[str, Tensor]:
+def row_fields(reward: Any, group: Sequence[Hashable] | None, count: int) -> dict[str, Any]:
+    """The row fields for one reward and one group label a row."""
+    if reward is not None:
+        _check_count("reward", reward, count)
+        for row, value in enumerate(reward if isinstance(reward, list | tuple) else ()):
+            if isinstance(value, str) or not (value is None or hasattr(value, "__float__")):
+                raise ValueError(f"reward, row {row}: needs a number or None, not {value!r}")
+    return {"reward": reward, **_group_fields(group, count)}
+
+
+def _group_fields(labels: Sequence[Hashable] | None, count: int) -> dict[str, Tensor]:
     """Fresh group ids for labels that mean something only within one call."""
     if labels is None:
         return {}
-    check_count("group", labels, count)
+    _check_count("group", labels, count)
     numbers: dict[Hashable, int] = {}
     plain = (label.item() if isinstance(label, Tensor) else label for label in labels)
     # A row labelled None is a group of its own.
@@ -94,7 +104,7 @@ def group_fields(labels: Sequence[Hashable] | None, count: int) -> dict[str, Ten
     return {"group_id": new_ids(len(numbers))[group], "group_size": group.bincount()[group]}
 
 
-def check_count(name: str, entries: Any, rows: int) -> None:
+def _check_count(name: str, entries: Any, rows: int) -> None:
     if isinstance(entries, str) or not hasattr(entries, "__len__"):
         raise TypeError(f"{name} needs a list with one entry a row, not a {type(entries).__name__}")
     if len(entries) != rows:

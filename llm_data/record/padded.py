@@ -1,5 +1,6 @@
 """Padded tensors, for code that wants [B, L]. Where a row ends is read from a mask, never from a pad id."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from math import nan
 from typing import Any, Literal, Self
@@ -18,6 +19,25 @@ def _is_castable(key: str | tuple[str, ...], value: Tensor) -> bool:
     return value.is_floating_point()
 
 
+def _keep_lists(cls: Any) -> Any:
+    """Keep the unpadded ids as lists. TensorClass would make tensors of them, 2-D if their lengths agree."""
+    initialise, assign = cls.__init__, cls.__setattr__
+
+    def stored(name: str, value: Any) -> Any:
+        if name.endswith("_list") and isinstance(value, list) and value and isinstance(value[0], list):
+            return NonTensorStack(*map(NonTensorData, value))
+        return value
+
+    @functools.wraps(initialise)
+    def __init__(self: Any, *args: Any, **fields: Any) -> None:
+        initialise(self, *args, **{name: stored(name, value) for name, value in fields.items()})
+
+    cls.__init__ = __init__
+    cls.__setattr__ = lambda self, name, value: assign(self, name, stored(name, value))
+    return cls
+
+
+@_keep_lists
 class LLMInput(TensorClass, cast_filter=_is_castable):
     """Padded prompts."""
 
@@ -30,6 +50,7 @@ class LLMInput(TensorClass, cast_filter=_is_castable):
     text: list[str] | None = None
 
 
+@_keep_lists
 class LLMOutput(TensorClass, cast_filter=_is_castable):
     """Padded prompts with their replies.
 
@@ -66,15 +87,16 @@ class LLMOutput(TensorClass, cast_filter=_is_castable):
         return cls(
             tokens=_pad_lists(prompts, torch.int64, pad_id, "left"),
             tokens_response=_pad_lists(replies, torch.int64, pad_id, "right"),
-            token_list=_one_a_row(prompts),
-            tokens_response_list=_one_a_row(replies),
+            token_list=prompts,
+            tokens_response_list=replies,
             response_mask=real_slots(_lengths(replies), "right"),
             log_probs=_pad_lists(log_probs, torch.float32, 0.0, "right"),
-            text=_one_a_row([reply.text for _, reply in pairs]),
+            text=[reply.text for _, reply in pairs],
             batch_size=[len(pairs)],
         )
 
 
+@_keep_lists
 class LLMData(LLMInput, LLMOutput):
     """The fields of both ``LLMInput`` and ``LLMOutput``."""
 
@@ -154,7 +176,3 @@ def _lengths(lists: Sequence[Sequence[Any]]) -> Tensor:
 def _pad_lists(lists: Sequence[Sequence[Any]], dtype: torch.dtype, fill: float, side: Side) -> Tensor:
     flat = torch.tensor([value for row in lists for value in row], dtype=dtype)
     return spread(flat, real_slots(_lengths(lists), side), fill)
-
-
-def _one_a_row(values: Sequence[Any]) -> NonTensorStack | None:
-    return NonTensorStack(*map(NonTensorData, values)) if values else None

@@ -10,17 +10,17 @@ def summarize(columns: Columns) -> str:
     """The batch's sizes and users' fields, then a line for each of its first rows."""
     offsets = columns["offsets"]
     count = len(offsets) - 1
-    sizes = f"{count} rows, {len(columns['turns.role'])} turns, {len(columns['tokens.ids'])} tokens"
+    sizes = _counted(row=count, turn=len(columns["turns.role"]), token=len(columns["tokens.ids"]))
     if offsets.is_meta:
         return f"Trajectories({sizes}, meta)"
     episodes, groups = (len(columns[f"rows.{name}_id"].unique()) for name in ("episode", "group"))
     lines = [
         f"Trajectories({sizes} ({int(columns['tokens.mask'].sum())} sampled), "
-        f"{episodes} episodes in {groups} groups, {offsets.device})"
+        f"{_counted(episode=episodes)} in {_counted(group=groups)}, {offsets.device})"
     ]
     lines += [_row(columns, row) for row in range(min(count, _SHOWN_ROWS))]
     if count > _SHOWN_ROWS:
-        lines.append(f"and {count - _SHOWN_ROWS} more rows")
+        lines.append(f"and {count - _SHOWN_ROWS} more")
     lines += [f"{key}: {v.dtype} {list(v.shape)}" for key, v in columns.items() if key not in DTYPES]
     return "\n  ".join(lines)
 
@@ -29,8 +29,13 @@ def _row(columns: Columns, row: int) -> str:
     start, stop = columns["offsets"][row : row + 2].tolist()
     ids = " ".join(map(str, columns["tokens.ids"][max(start, stop - _SHOWN_IDS) : stop].tolist()))
     sampled = int(columns["tokens.mask"][start:stop].sum())
+    reward = float(columns["rows.reward"][row])
     finish = Finish(int(columns["rows.finish"][row])).name.lower()
     return (
-        f"row {row}: {stop - start} tokens ({sampled} sampled), reward {float(columns['rows.reward'][row]):.4g}, "
+        f"row {row}: {_counted(token=stop - start)} ({sampled} sampled), reward {reward:.4g}, "
         f"finish {finish}, ids [{'... ' if stop - start > _SHOWN_IDS else ''}{ids}]"
     )
+
+
+def _counted(**counts: int) -> str:
+    return ", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items())

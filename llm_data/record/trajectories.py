@@ -92,9 +92,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         batches never share a group by chance. Without labels, each row is a group of its own.
         """
         offsets, tokens = building.flatten_rows(ids, mask, log_probs)
-        if reward is not None:
-            building.check_count("reward", reward, len(ids))
-        rows = {"reward": reward, **building.group_fields(group, len(ids))}
+        rows = building.row_fields(reward, group, len(ids))
         return cls.from_flat(
             tokens["ids"], offsets, tokens["mask"], tokens.get("log_probs"), rows=rows, info=info
         )
@@ -131,7 +129,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         group: Sequence[Hashable] | None = None,
     ) -> Self:
         """A batch from padded tensors. Their masks or unpadded lists say where rows end."""
-        rows = {"reward": reward, **building.group_fields(group, len(data.tokens))}
+        rows = building.row_fields(reward, group, len(data.tokens))
         fields: dict[str, Any] = padded.unpadded_fields(data)
         return cls.from_flat(**fields, rows=rows)
 
@@ -210,9 +208,19 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         """One string or JSON value a row, None by default. Assign a list to set them."""
         return Info(self.info_data, self.info_offsets)
 
-    @info.setter
-    def info(self, values: Iterable[Any]) -> None:
-        self.info_data, self.info_offsets = info_columns(values, len(self)).values()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "info":
+            data, offsets = info_columns(value, len(self)).values()
+            self._tensordict.update({"info_data": data, "info_offsets": offsets})
+        elif name.startswith("_"):
+            object.__setattr__(self, name, value)
+        elif name not in entries_of(self) and name in self.__expected_keys__:  # during __init__
+            self._tensordict.set(name, value)
+        else:
+            raise AttributeError(
+                f"Cannot set {name} on Trajectories. Set a part's field (batch.rows.advantage = ...), "
+                "one of your own (batch.tokens.extra['name'] = ...), or batch.info."
+            )
 
     def to_lists(self) -> dict[str, list[Any]]:
         """The five arguments of ``from_lists``, as plain lists. ``group`` holds the groups' ids."""
