@@ -19,6 +19,7 @@ The invariants:
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -42,6 +43,7 @@ from llm_data.record.parts import (
     plain,
     wrap,
 )
+from llm_data.record.saved import load_saved
 from llm_data.record.summary import summarize
 
 _SCALAR = torch.Size([])
@@ -174,13 +176,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
     @classmethod
     def load(cls, path: str | PathLike[str], device: torch.device | str | None = None) -> Self:
         """Open what ``save`` or ``memmap`` wrote. Nothing is unpickled, and no edit reaches the files."""
-        try:
-            loaded = TensorDict.load_memmap(path, mode="r", allow_pickle=False)
-        except (ValueError, RuntimeError) as error:
-            raise ValueError(f"{path} does not hold whole Trajectories: {error}") from error
-        if not isinstance(loaded, cls):
-            raise ValueError(f"{path} holds a {type(loaded).__name__}, not Trajectories")
-        return loaded._map(lambda key, values: values.as_subclass(Tensor).to(device))
+        return load_saved(cls, Path(path))._map(lambda key, values: values.as_subclass(Tensor).to(device))
 
     load_memmap = load
 

@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 
 import pytest
@@ -89,6 +90,6 @@ def test_padded_classes_index_join_and_cast(cls, lists):
 
 
 def test_llm_data_has_the_fields_of_both():
-    names = [{field.name for field in cls.fields()} for cls in (LLMInput, LLMOutput, LLMData)]
+    names = [{field.name for field in dataclasses.fields(cls)} for cls in (LLMInput, LLMOutput, LLMData)]
     assert names[0] == {"tokens", "attention_mask", "token_list", "text"}
     assert names[2] == names[0] | names[1]
