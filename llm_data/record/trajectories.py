@@ -302,7 +302,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         _check_dim(dim)
-        return tuple(self)
+        return tuple(self[row] for row in range(len(self)))
 
     def micro_batches(self, max_tokens: int, **options: Any) -> list["Trajectories"]:
         """Cut the batch into pieces of at most ``max_tokens``, counting each shared prefix once.
@@ -339,7 +339,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         return self.to("cpu")
 
     def cuda(self, device: int | None = None) -> Self:
-        return self.to(torch.device("cuda", device))
+        return self.to("cuda" if device is None else device)
 
     def pin_memory(self) -> Self:
         return self._map(lambda key, values: values.pin_memory())
