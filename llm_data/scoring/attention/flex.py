@@ -1,0 +1,71 @@
+"""Tree attention on a GPU: one compiled FlexAttention call a layer, over the blocks that the tree touches."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from llm_data.scoring.attention.tree import Options, TreeMask
+
+BLOCK = 128
+
+
+def supports(query: Tensor, value: Tensor, options: Options) -> bool:
+    sized = all(16 <= x.shape[-1] <= 256 for x in (query, value))
+    return query.is_cuda and sized and query.dtype != torch.float64 and not options.dropout
+
+
+@functools.cache
+def _kernel() -> Any:
+    return torch.compile(flex_attention)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, options: Options) -> Tensor:
+    """Take [1, heads, N, D] and give [1, N, heads, D]."""
+    cap = options.softcap
+    result = _kernel()(
+        *(query, key, value),
+        score_mod=None if cap is None else lambda logit, *_: torch.tanh(logit / cap) * cap,
+        block_mask=mask.plan(block_mask, query.device),
+        scale=options.scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+        return_aux=None if options.sinks is None else AuxRequest(lse=True),
+        # For short inputs the default is a decoding kernel, which restricts the ratio of heads.
+        kernel_options={"FORCE_USE_FLEX_ATTENTION": True},
+    )
+    if options.sinks is not None:
+        kept = torch.sigmoid(result[1].lse - options.sinks[:, None])
+        result = (result[0] * kept[..., None]).to(query.dtype)
+    output: Tensor = result.transpose(1, 2).contiguous()
+    return output
+
+
+def block_mask(mask: TreeMask, device: torch.device) -> BlockMask:
+    """Sort blocks into empty, partial and full from each block's extremes, never from an N x N mask."""
+    count = len(mask.ends)
+    earliest = torch.zeros_like(mask.ends) if mask.earliest is None else mask.earliest
+    # The kernel reads whole blocks. A padding key has an end of 0, so nothing sees it.
+    ends, positions, earliest = (
+        F.pad(x, (0, -count % BLOCK)).to(device, torch.int32) for x in (mask.ends, mask.positions, earliest)
+    )
+    end, position, first = (torch.aminmax(x.view(-1, BLOCK), dim=1) for x in (ends, positions, earliest))
+    keys = torch.arange(0, count, BLOCK, device=device)
+    queries = keys[:, None]
+    touched = (keys <= queries) & (queries < end.max) & (position.max >= first.min[:, None])
+    full = (keys < queries) & (queries + BLOCK <= end.min) & (position.min >= first.max[:, None])
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key]) & (positions[key] >= earliest[query])
+
+    return BlockMask.from_kv_blocks(
+        *_listed(touched & ~full), *_listed(full), BLOCK_SIZE=BLOCK, mask_mod=sees, seq_lengths=(count, count)
+    )
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """For each block of queries, how many blocks of keys are marked, and which."""
+    marked = blocks[None, None].int()
+    return marked.sum(-1).int(), marked.argsort(dim=-1, descending=True, stable=True).int()

@@ -1,0 +1,165 @@
+"""From hidden states to chosen log-probs, without ever holding tokens x vocabulary logits.
+
+Every function here gives [n, 2]: each token's log-prob and the entropy that it was drawn with. The entropy
+is 0 unless it was asked for.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
+
+from llm_data.scoring.precision import matmul_dtype, widened
+
+# Logits in a chunk. A CPU is fastest when they stay in its cache, and a GPU when launches are few.
+_CPU_CHUNK, _GPU_CHUNK = 2**20, 2**26
+# Chunks are kept for backward, which saves it a product, up to this many logits or the weight's own size.
+_KEPT = 2**25
+# Log-probs are clamped here within an entropy, so that a word ruled out adds 0 and not NaN.
+_FLOOR = -1e4
+_LOG2_E = math.log2(math.e)
+
+
+@dataclass(frozen=True, slots=True)
+class Squash:
+    """What a model does to its head's output: ``x * scale``, then ``cap * tanh(x / cap)``."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    """The n tokens to score, and whether their entropy is wanted too."""
+
+    ids: Tensor
+    temperature: Tensor
+    entropy: bool
+
+    def part(self, start: int, stop: int, device: torch.device) -> "Choices":
+        ids, temperature = (x[start:stop].to(device) for x in (self.ids, self.temperature))
+        return replace(self, ids=ids, temperature=temperature)
+
+
+def chunked_head(head: Callable[[Tensor], Tensor], inputs: Tensor, choices: Choices, words: int) -> Tensor:
+    """Score through any ``head`` from a part of ``inputs`` to logits, recomputing each chunk in backward."""
+
+    def run(part: Tensor, start: int) -> Tensor:
+        logits = widened(head(part))
+        chosen = choices.part(start, start + len(part), logits.device)
+        log_probs = (logits / chosen.temperature[:, None]).log_softmax(-1)
+        picked = log_probs.gather(1, chosen.ids[:, None])[:, 0]
+        if not choices.entropy:
+            return torch.stack([picked, torch.zeros_like(picked)], 1)
+        return torch.stack([picked, -(log_probs.exp() * log_probs.clamp(min=_FLOOR)).sum(-1)], 1)
+
+    # Each chunk adds a whole gradient to the head's weight, so these are larger than a linear head's.
+    size = max(1, (16 * _CPU_CHUNK if inputs.is_cpu else _GPU_CHUNK) // words)
+    parts = enumerate(inputs.split(size))
+    return torch.cat([checkpoint(run, part, i * size, use_reentrant=False) for i, part in parts])
+
+
+def linear_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, choices: Choices, squash: Squash
+) -> Tensor:
+    """Score through a linear head. Chunks run over the vocabulary, so a pass reads each weight once."""
+    hidden = hidden.to(matmul_dtype(weight))
+    kept = min(_KEPT, weight.numel()) if torch.is_grad_enabled() else 0
+    chosen = choices.part(0, len(hidden), hidden.device)
+    result: Tensor = _LinearHead.apply(hidden, weight, bias, _Chunks(chosen, squash, kept))
+    return result
+
+
+class _Chunks:
+    """The logits of a linear head, a range of words at a time, in base 2 because exp2 is the faster."""
+
+    def __init__(self, choices: Choices, squash: Squash, kept: int) -> None:
+        self.choices, self.squash, self.kept = choices, squash, kept
+
+    def factor(self, like: Tensor) -> Tensor:
+        """[n, 1] From the model's logits to ours."""
+        return _LOG2_E / self.choices.temperature[:, None].to(like.dtype)
+
+    def ranges(self, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each range of words, with each token's column in it and whether its id is there: [n, 1] both."""
+        ids = self.choices.ids[:, None]
+        width = max(256, (_CPU_CHUNK if weight.is_cpu else _GPU_CHUNK) // max(len(ids), 1) // 128 * 128)
+        home, column = ids // width, ids % width
+        for index, start in enumerate(range(0, len(weight), width)):
+            inside = home == index
+            yield slice(start, start + width), column * inside, inside
+
+    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice) -> Tensor:
+        offset = None if bias is None else bias[words].to(hidden.dtype)
+        logits = widened(torch.nn.functional.linear(hidden, weight[words].to(hidden.dtype), offset))
+        if self.squash.cap is None:
+            return logits.mul_(self.factor(logits) * self.squash.scale)
+        logits.mul_(self.squash.scale / self.squash.cap).tanh_()
+        return logits.mul_(self.factor(logits) * self.squash.cap)
+
+    def through_squash(self, grad: Tensor, logits: Tensor) -> Tensor:
+        """Multiply ``grad`` by the slope of the soft cap."""
+        if self.squash.cap is None:
+            return grad
+        return grad.addcmul_(grad, (logits / (self.factor(logits) * self.squash.cap)).square_(), value=-1)
+
+
+class _LinearHead(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: _Chunks) -> Tensor:
+        # A softmax that is updated chunk by chunk: total and moment are sums of 2 ** (logit - top).
+        chosen, total, moment = widened(hidden.new_zeros(3, len(hidden), 1))
+        top, kept = torch.full_like(total, torch.finfo(total.dtype).min / 2), []
+        for words, column, inside in chunks.ranges(weight):
+            logits = chunks.logits(hidden, weight, bias, words)
+            chosen = torch.where(inside, logits.gather(1, column), chosen)
+            old_top, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
+            if len(hidden) * min(words.stop, len(weight)) <= chunks.kept:
+                kept.append(logits)
+                logits = logits - top
+            else:
+                logits -= top
+            shrink = torch.exp2(old_top - top)
+            odds = logits.exp2() if chunks.choices.entropy else logits.exp2_()
+            if chunks.choices.entropy:
+                added = logits.clamp_(min=_FLOOR).mul_(odds).sum(1, keepdim=True)
+                moment = shrink * (moment + total * (old_top - top)) + added
+            total = total * shrink + odds.sum(1, keepdim=True)
+        log_total = total.log2()
+        entropy = log_total - moment / total if chunks.choices.entropy else moment
+        ctx.save_for_backward(hidden, weight, bias, top, total, entropy - log_total, *kept)
+        ctx.chunks = chunks
+        return torch.cat([chosen - top - log_total, entropy], 1) / _LOG2_E
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, top, total, below_top, *kept = ctx.saved_tensors
+        chunks: _Chunks = ctx.chunks
+        grad = grad * chunks.factor(grad) * (chunks.squash.scale / _LOG2_E)
+        chosen_grad, entropy_grad = grad[:, :1], grad[:, 1:] / _LOG2_E
+        hidden_grad = widened(torch.zeros_like(hidden))
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for index, (words, column, inside) in enumerate(chunks.ranges(weight)):
+            logits = kept[index] if index < len(kept) else chunks.logits(hidden, weight, bias, words)
+            part, pull = logits - top, chosen_grad
+            if chunks.choices.entropy:  # a logit moves the entropy by -p * (log p + entropy)
+                pull = torch.addcmul(chosen_grad, part.clamp(min=_FLOOR).add_(below_top), entropy_grad)
+            part.exp2_().mul_(pull / -total).scatter_add_(1, column, chosen_grad * inside)
+            part = chunks.through_squash(part, logits).to(hidden.dtype)
+            hidden_grad += part @ weight[words].to(hidden.dtype)
+            if weight_grad is not None:
+                weight_grad[words] = part.T @ hidden
+            if bias_grad is not None:
+                bias_grad[words] = part.sum(0)
+        return hidden_grad, weight_grad, bias_grad, None

@@ -1,0 +1,57 @@
+"""Rows as a model's input: a tree with each prefix once, or a padded batch for models that need one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm_data.kernels.ragged import offsets_of, positions, row_index
+from llm_data.kernels.trie import build_trie
+from llm_data.scoring.attention.tree import TreeMask
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """What one forward pass reads, on the CPU. A slot is an index into the flattened ``input_ids``."""
+
+    input_ids: Tensor
+    """[1, N] for a tree, or [B, L] padded on the right."""
+    slots: Tensor
+    """The slot of each token that was laid out, row after row."""
+    reach: Tensor | None = None
+    """Like ``input_ids``: the length of row that each slot's rotary frequencies are for, where that varies."""
+    tree: TreeMask | None = None
+
+
+def tree_layout(ids: Tensor, lengths: Tensor, reach: Tensor | None) -> Layout:
+    """Lay out the trie of the rows. Rows of different ``reach`` share nothing."""
+    if not len(ids):
+        root = torch.zeros(1, dtype=torch.int64)  # other ranks wait on this one's forward, so it needs one
+        return Layout(root[None], root[:0], tree=TreeMask(root + 1, root))
+    token_reach = None if reach is None else reach.repeat_interleave(lengths)
+    trie = build_trie(ids if token_reach is None else ids + (token_reach << 32), offsets_of(lengths))
+    source = torch.from_numpy(trie.count_from(trie.source))[None]
+    ends = torch.from_numpy(np.repeat(trie.subtree_ends(), np.diff(trie.bounds)))
+    tree = TreeMask(ends, torch.from_numpy(trie.count_from(trie.depth)))
+    return Layout(
+        ids[source],
+        torch.from_numpy(trie.slots()),
+        None if token_reach is None else token_reach[source],
+        tree,
+    )
+
+
+def padded_layout(ids: Tensor, lengths: Tensor, reach: Tensor | None) -> Layout:
+    """Pad on the right, where a causal model cannot see it, with copies of a real id."""
+    if not len(ids):
+        return Layout(torch.zeros(1, 1, dtype=torch.int64), ids)
+    used = lengths > 0
+    offsets, width = offsets_of(lengths[used]), int(lengths.max())
+    slots = row_index(offsets, len(ids)) * width + positions(offsets, len(ids))
+    padded = ids[offsets[1:] - 1].repeat_interleave(width).index_copy_(0, slots, ids).view(-1, width)
+    if reach is None:
+        return Layout(padded, slots)
+    # Padding takes the longest reach, lest its positions make a short row look long.
+    token_reach = torch.full_like(padded, int(reach.max())).put_(slots, reach.repeat_interleave(lengths))
+    return Layout(padded, slots, token_reach)

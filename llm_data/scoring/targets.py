@@ -1,0 +1,52 @@
+"""The tokens of a batch that get a score, and the checks on them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from llm_data.record import Trajectories
+
+
+@dataclass(frozen=True, slots=True)
+class Targets:
+    """A batch's M masked tokens in order. All but ``ids`` and ``offsets``, the batch's own, are [M]."""
+
+    ids: Tensor
+    offsets: Tensor
+    index: Tensor
+    row: Tensor
+    position: Tensor
+    temperature: Tensor
+
+    def spread(self, values: Tensor) -> Tensor:
+        """From [M] to [T], with 0 off the mask."""
+        return values.new_zeros(len(self.ids)).index_copy(0, self.index.to(values.device), values)
+
+
+def targets_of(batch: Trajectories, words: int) -> Targets:
+    """Find the masked tokens, on the CPU, and refuse those that a full softmax over ``words`` cannot score."""
+    ids, offsets, rows = batch.tokens.ids.cpu(), batch.offsets.cpu(), batch.rows
+    index = batch.tokens.mask.cpu().nonzero()[:, 0]
+    row = torch.searchsorted(offsets, index, right=True) - 1
+    position, temperature = index - offsets[row], rows.log_prob_temperature.cpu()[row]
+    truncated = ((rows.log_prob_top_k > 0) | (rows.log_prob_top_p < 1)).cpu()[row]
+    _refuse(
+        row[position == 0], "its first token is masked true, but nothing comes before it to predict it from"
+    )
+    _refuse(row[~(temperature > 0)], "its log_prob_temperature is not positive (a greedy row's is 1)")
+    _refuse(
+        row[truncated],
+        "its log-probs reflect top-k or top-p, and a ratio between those and a full softmax would be wrong. "
+        "Record full log-probs when sampling; or set rows.log_prob_top_k to 0 and rows.log_prob_top_p to 1, "
+        "and replace tokens.log_probs with the scores",
+    )
+    if len(ids) and ids.max() >= words:
+        worst = torch.searchsorted(offsets, ids.argmax()[None], right=True) - 1
+        _refuse(worst, f"it has id {ids.max()}, but the model has {words} words. Is this its tokenizer?")
+    return Targets(ids, offsets, index, row, position, temperature)
+
+
+def _refuse(rows: Tensor, reason: str) -> None:
+    if len(rows):
+        raise ValueError(f"Cannot score row {rows[0]}: {reason}")
