@@ -1,0 +1,116 @@
+"""``audit``: which checks run, on what, and in what order."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from llm_data.auditing import health, masks, recorded
+from llm_data.auditing.gaps import model_log_probs
+from llm_data.auditing.markers import read_markers
+from llm_data.auditing.mismatch import explain_gaps
+from llm_data.auditing.report import AuditReport
+from llm_data.auditing.sheet import Array, Sheet
+from llm_data.record import Trajectories
+
+
+def audit(
+    batch: Trajectories,
+    model: Any = None,
+    tokenizer: Any = None,
+    *,
+    version: int | None = None,
+    max_lag: int | None = None,
+    noise: float | None = None,
+) -> AuditReport:
+    """Look for silent faults in rollouts, and say what each is, where, and what usually puts it right.
+
+    Args:
+        model: the transformers model that is said to have sampled them. It is left as it was found.
+        tokenizer: its tokenizer.
+        version: the policy version of the model, and the one that lag is measured from. It defaults to the
+            newest in the batch. Tokens of other versions are not expected to match the model.
+        max_lag: the most that a token may lag. Without it, stale tokens draw only a remark.
+        noise: the mean gap a token that sound sampling leaves between your sampler and the model. It defaults
+            to an estimate for bfloat16.
+    """
+    if (noise is not None and not noise > 0) or (max_lag is not None and max_lag < 0):
+        raise ValueError(f"noise must be positive and max_lag at least 0; got {noise} and {max_lag}")
+    sheet = Sheet(batch)
+    versions = sheet.batch.tokens.version.numpy()
+    version = int(versions.max(initial=-1)) if version is None else version
+    recorded.check_values(sheet)
+    unsampled, cut_short = _check_tokens(sheet, tokenizer)
+    zeros, gap = recorded.doubtful_zeros(sheet), None
+    if model is None:
+        sheet.skipped.append("Shift, temperature, top-k, top-p, weights and re-tokenising: no model was given.")
+    else:
+        with _evaluating(model):
+            expected = model_log_probs(sheet, model)
+            comparable = _comparable(sheet, (versions == version) | (versions < 0)) & ~unsampled
+            differing = explain_gaps(sheet, model, expected, comparable & (sheet.log_probs != 0), noise)
+        zeros = _zeros_by_model(sheet, zeros, np.where(comparable, expected, np.nan), differing)
+        gap = torch.from_numpy(expected - sheet.log_probs)
+    recorded.report_zeros(sheet, zeros & ~unsampled)
+    health.check_duplicates(sheet)
+    health.check_rewards(sheet, cut_short)
+    health.check_versions(sheet, version, max_lag)
+    return AuditReport(sheet.findings, sheet.remarks, sheet.skipped, len(batch), gap)
+
+
+def _check_tokens(sheet: Sheet, tokenizer: Any) -> tuple[Array, Array]:
+    """Check the mask. Returns [T] the trained tokens that were not sampled, and [B] rows that look cut."""
+    if tokenizer is None:
+        sheet.skipped.append("Padding, stop tokens, BOS and the template's headers: no tokenizer was given.")
+        return masks.check_prompts(sheet, None, np.zeros_like(sheet.mask)), np.zeros(len(sheet.batch), bool)
+    markers = read_markers(tokenizer)
+    padding = masks.check_padding(sheet, markers)
+    prompt = masks.check_prompts(sheet, markers, padding)
+    masks.check_stops(sheet, markers)
+    masks.check_bos(sheet, markers)
+    return padding | prompt, masks.looks_truncated(sheet, markers)
+
+
+def _comparable(sheet: Sheet, current: Array) -> Array:
+    """[T]: the tokens whose log-probs should be the model's, and are not already known to be wrong."""
+    values = sheet.log_probs
+    known = sheet.mask & ~sheet.opens_row & (values >= recorded.IMPOSSIBLE)
+    full = ~recorded.renormalised(sheet)[sheet.row]
+    for flags, reason in ((current, "come from another policy version"), (full, "were renormalised")):
+        if left := int((known & ~flags).sum()):
+            sheet.skipped.append(f"Against the model: {left:,} of {known.sum():,} log-probs, which {reason}.")
+    # One positive value puts its whole row in doubt: the rest may be logits too.
+    sound = sheet.per_row(sheet.mask & (values > recorded.ROUNDING)) == 0
+    comparable: Array = known & current & full & sound[sheet.row]
+    return comparable
+
+
+def _zeros_by_model(sheet: Sheet, doubtful: Array, expected: Array, differing: Array) -> Array:
+    """Let the model overrule the guess about filled-in zeros, in rows where it is otherwise right."""
+    zero, agreeing = sheet.log_probs == 0, ~differing[sheet.row]
+    refuted = zero & agreeing & (expected < -0.25)
+    if (agreeing & (expected[...] < -0.01) & doubtful).any() or np.isnan(expected[doubtful]).any():
+        return refuted | doubtful & (agreeing | ~_explains_zeros(sheet)[sheet.row])
+    return refuted | doubtful & ~agreeing & ~_explains_zeros(sheet)[sheet.row]
+
+
+def _explains_zeros(sheet: Sheet) -> Array:
+    """[B]: rows with a fault that leaves zeros behind: a shift pads, and a sharper softmax rounds to 0."""
+    causes = ("shifted_log_probs", "top_p_log_probs", "retokenised_text")
+    rows = [row for finding in sheet.findings if finding.fault in causes for row in finding.rows]
+    return np.isin(np.arange(len(sheet.batch)), rows)
+
+
+@contextlib.contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No dropout and no gradients; each module gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,63 @@
+"""Everything that an audit can name, and what usually puts it right."""
+
+REMEDIES = {
+    # From the data alone.
+    "positive_log_probs": (
+        "Record log_softmax of the logits: not logits, probabilities, losses or a fill value such as 1.0."
+    ),
+    "missing_log_probs": (
+        "Ask the sampler for the log-prob of each token that it returns, and do not mask tokens that it did"
+        " not write. Until then, recompute them with score."
+    ),
+    "impossible_log_probs": (
+        "These are placeholders, as vLLM's -9999 is, or the sampler did not write these tokens. Take forced"
+        " tokens out of the mask, or recompute their log-probs with score."
+    ),
+    "zero_filled_log_probs": (
+        "Record an absent log-prob as NaN, and keep tokens that the policy did not write out of the mask."
+    ),
+    "first_log_prob_zero": (
+        "The first reply token has a log-prob like any other. TorchRL 0.15's TransformersWrapper overwrites it"
+        " with 0, and so does code that shifts log-probs and pads them. Recompute it with score."
+    ),
+    "renormalised_rows": (
+        "policy_loss takes no ratio to these. Record log-probs of the full softmax, or pass old_log_probs."
+    ),
+    "duplicate_samples": "Give each sample of a group its own seed, and check that the temperature is not 0.",
+    "no_signal_groups": (
+        "These groups give no gradient. Use prompts nearer the policy's ability, larger groups or a finer"
+        " reward, or leave them out and sample more."
+    ),
+    "unscored_episodes": "Check whether the reward function failed or timed out on these episodes.",
+    "rewarded_truncation": "Raise the cap on new tokens, or score replies that were cut short as failures.",
+    "stale_versions": "Update the sampler's weights more often, or sample with a max_lag.",
+    "reward_follows_length": (
+        "Read the longest and the shortest replies. Unless length is the goal, the policy is being paid for it."
+    ),
+    # With a tokenizer.
+    "trained_prompt": "Mask only the tokens that the policy sampled, as they are appended.",
+    "trained_padding": "End each reply at its first stop token, and take lengths from there, not from a pad id.",
+    "untrained_stop_token": (
+        "Keep a sampled stop token in the mask, or the policy never learns to stop. A mask made from"
+        " ids != pad_id loses it when the pad and stop tokens are the same."
+    ),
+    "doubled_bos": "The chat template writes the BOS: tokenize its text with add_special_tokens=False.",
+    # With a model.
+    "shifted_log_probs": "Slot i must hold the log-prob of token i. Remove the extra shift, or add the lost one.",
+    "wrong_temperature": (
+        "Set rows.log_prob_temperature to this temperature, so that score uses it too; in another trainer,"
+        " divide the logits by it."
+    ),
+    "top_k_log_probs": (
+        "Record log-probs before top-k, or turn it off. transformers' generate applies top_k=50 by default."
+    ),
+    "top_p_log_probs": "Record log-probs before top-p, or turn it off. A generation config may be setting it.",
+    "retokenised_text": (
+        "Train on the ids that were sampled, never on their decoded text tokenized again. If the weights"
+        " changed in the middle of these replies, record each token's version."
+    ),
+    "other_weights": (
+        "Check that the sampler got the weights and cleared its prefix cache, that this is the checkpoint it"
+        " ran, and that it saw these prompt ids: the same template, no padding, nothing tokenized again."
+    ),
+}

@@ -1,0 +1,112 @@
+"""The gap between recorded log-probs and a model's, and how much of it rounding accounts for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from llm_data.auditing.fitting import Logits, probe
+from llm_data.auditing.sheet import Array, Sheet
+from llm_data.scoring import score
+
+EXACT = 1e-3  # float32 implementations agree to this
+_TOKENS_AT_ONCE = 4096
+_PROBED_ROWS, _PROBED_SPAN = 48, 64
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """Compared tokens: their recorded log-probs, the model's, and the error that rounding would give each.
+
+    Rounding moves logits in proportion to their size. A log-prob feels that over the temperature, and only
+    as far as its token is uncertain. ``noise`` is the mean error for a very uncertain token at temperature 1.
+    """
+
+    places: Array  # flat, rising
+    rows: Array
+    recorded: Array
+    expected: Array
+    temperature: Array
+    noise: float
+
+    def take(self, index: Array) -> "Gaps":
+        parts = (self.places, self.rows, self.recorded, self.expected, self.temperature)
+        places, rows, recorded, expected, temperature = (part[index] for part in parts)
+        return Gaps(places, rows, recorded, expected, temperature, self.noise)
+
+    @property
+    def errors(self) -> Array:
+        errors: Array = np.abs(self.recorded - self.expected)
+        return errors
+
+    @property
+    def doubt(self) -> Array:
+        """How uncertain each token is, from near 0 to 1."""
+        doubt: Array = 1.02 - np.exp(np.minimum(self.recorded, self.expected))
+        return doubt
+
+    @property
+    def rounding(self) -> Array:
+        rounding: Array = self.noise * self.doubt / self.temperature
+        return rounding
+
+    def beyond_noise(self) -> bool:
+        """Whether the tokens, taken together, are further off than rounding leaves them."""
+        return bool(self.errors.sum() > _allowed(self.rounding.sum(), np.square(self.rounding).sum()))
+
+    def rows_beyond_noise(self) -> Array:
+        """The rows that are so by themselves, or that hold a token far beyond it."""
+        rounding, errors = self.rounding, self.errors
+        allowed = _allowed(np.bincount(self.rows, rounding), np.bincount(self.rows, rounding**2))
+        wild = errors > 30 * self.noise / self.temperature
+        return np.union1d(np.flatnonzero(np.bincount(self.rows, errors) > allowed * 1.5), self.rows[wild])
+
+
+def _allowed(total: Any, squares: Any) -> Any:
+    """The usual error with half as much again, and room for the luck of a few tokens."""
+    return 1.5 * total + 4 * np.sqrt(squares)
+
+
+def bfloat16_noise(logits: Logits) -> float:
+    """The ``noise`` of a bfloat16 engine, which keeps 8 bits of each logit and rounds in every layer too."""
+    return 0.02 + 0.6 * float(logits.size.mean()) / 256
+
+
+def model_log_probs(sheet: Sheet, model: Any) -> Array:
+    """[T]: the model's log-prob of each trained token, at its row's stated temperature; NaN elsewhere."""
+    words = model.get_input_embeddings().weight.shape[0]
+    if (unknown := sheet.ids >= words).any():
+        raise ValueError(
+            f"Row {sheet.row[unknown.argmax()]} holds id {sheet.ids[unknown.argmax()]}, but the model knows"
+            f" {words:,} tokens. These rollouts come from another model or tokenizer."
+        )
+    mask = sheet.mask & ~sheet.opens_row
+    batch = sheet.batch.with_mask(torch.from_numpy(mask))
+    values, start = np.full(len(mask), np.nan, dtype=np.float32), 0
+    while start < len(batch):
+        fitting = np.searchsorted(sheet.offsets, sheet.offsets[start] + _TOKENS_AT_ONCE, side="right") - 1
+        stop = max(int(fitting), start + 1)
+        scores = score(model, batch[start:stop].to(next(model.parameters()).device))
+        values[sheet.offsets[start] : sheet.offsets[stop]] = scores.log_probs.float().cpu().numpy()
+        start = stop
+    return np.where(mask, values, np.nan)
+
+
+def probe_rows(sheet: Sheet, model: Any, gaps: Gaps) -> tuple[Array, Logits]:
+    """The logits behind a sample of the tokens, and which those are.
+
+    It takes the start of the reply in the worst rows, and in rows spread over the rest.
+    """
+    rows, firsts, counts = np.unique(gaps.rows, return_index=True, return_counts=True)
+    by_error = np.argsort(-np.add.reduceat(gaps.errors, firsts) / counts)
+    worst, rest = by_error[: _PROBED_ROWS // 2], by_error[_PROBED_ROWS // 2 :]
+    chosen = np.sort(np.concatenate([worst, rest[:: max(-(-len(rest) // (_PROBED_ROWS // 2)), 1)]]))
+    taken, parts = [], []
+    for row, first, count in zip(rows[chosen], firsts[chosen], counts[chosen], strict=True):
+        places = gaps.places[first : first + count]
+        places = places[places < places[0] + _PROBED_SPAN]
+        start, stop = sheet.offsets[row : row + 2]
+        parts.append(probe(model, torch.from_numpy(sheet.ids[start:stop]), torch.from_numpy(places - start)))
+        taken.append(first + np.arange(len(places)))
+    return np.concatenate(taken), Logits(*map(torch.cat, zip(*parts, strict=True)))

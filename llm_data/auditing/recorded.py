@@ -1,0 +1,96 @@
+"""Faults in the recorded log-probs that show without a model."""
+
+import numpy as np
+
+from llm_data.auditing.sheet import Array, Sheet
+
+ROUNDING = 1e-4  # how far above 0 arithmetic can leave a log-prob
+IMPOSSIBLE = -1000.0  # no sampler draws a token this unlikely
+NEARLY_SURE = -1e-5
+
+
+def renormalised(sheet: Sheet) -> Array:
+    """[B]: the rows that say their log-probs were taken after top-k or top-p."""
+    return (sheet.column("log_prob_top_k") > 0) | (sheet.column("log_prob_top_p") < 1)
+
+
+def check_values(sheet: Sheet) -> None:
+    """Values that no log-prob can have, and absent ones."""
+    values, mask = sheet.log_probs, sheet.mask
+    if (positive := mask & (values > ROUNDING)).any():
+        evidence = f"{positive.sum():,} log-probs are above 0, up to {values[positive].max():.4g}."
+        sheet.findings.append(sheet.on_tokens("positive_log_probs", positive, evidence))
+    if (impossible := mask & (values < IMPOSSIBLE)).any():
+        evidence = f"{impossible.sum():,} sampled tokens have log-probs down to {values[impossible].min():.5g}."
+        sheet.findings.append(sheet.on_tokens("impossible_log_probs", impossible, evidence))
+    if (missing := mask & np.isnan(values)).any():
+        evidence = f"{missing.sum():,} of {mask.sum():,} trained tokens have no log-prob."
+        # Chats for fine-tuning have none at all, and nothing says that they were sampled.
+        sampled = missing.sum() < mask.sum() or not np.isnan(sheet.column("temperature")).all()
+        notes = sheet.findings if sampled else sheet.remarks
+        notes.append(sheet.on_tokens("missing_log_probs", missing, evidence))
+    if (cut := renormalised(sheet)).any():
+        evidence = "These rows say that their log-probs were renormalised by top-k or top-p."
+        sheet.remarks.append(sheet.on_rows("renormalised_rows", cut, evidence))
+
+
+def doubtful_zeros(sheet: Sheet) -> Array:
+    """[T]: the log-probs of exactly 0 that look filled in.
+
+    A confident model's log-probs do round to 0, and top-p can leave a single token. Such zeros are scattered,
+    and come with values just below 0. Filled ones come in long runs or in a fixed place, with no such company.
+    """
+    judged = sheet.mask & ~renormalised(sheet)[sheet.row]
+    zero = judged & (sheet.log_probs == 0)
+    if not zero.any():
+        return zero
+    first = judged & ~sheet.previous(sheet.mask, False)
+    starts, stops = sheet.runs(zero)
+    lengths = stops - starts
+    whole = first[starts] & ~sheet.following(sheet.mask, False)[stops - 1]
+    long = (lengths >= 4) | (whole & (lengths >= 2))
+    filled = sheet.cover(starts[long], stops[long])
+    nearly = judged & (sheet.log_probs < 0) & (sheet.log_probs > NEARLY_SURE)
+    company = (zero & ~filled & ~first).sum() + nearly.sum()
+    if filled.sum() <= 4 * company:
+        # Zeros do occur here. Only a long reply of nothing else stands out, and only if they are rare.
+        long = whole & (lengths >= 8) & (company < 0.01 * judged.sum())
+        filled = sheet.cover(starts[long], stops[long])
+    if _first_tokens_filled(sheet, first & ~filled, judged & ~first & ~filled):
+        filled |= first & zero
+    return filled
+
+
+def _first_tokens_filled(sheet: Sheet, first: Array, rest: Array) -> bool:
+    """Whether replies open with a 0 because of their place, and not because the opening is certain."""
+    zero = sheet.log_probs == 0
+    places = np.flatnonzero(first & zero)
+    if len(places) < 2:
+        return False
+    versions = sheet.batch.tokens.version.numpy()[places].tolist()
+    contexts = list(zip(map(hash, sheet.contexts(places)), versions, strict=True))
+    distinct, openings = len(set(contexts)), sheet.ids[places].tolist()
+    # After one context, under one policy, two different tokens cannot both be certain.
+    rivals = len(set(zip(contexts, openings, strict=True))) - distinct
+    elsewhere = (rest & zero).sum()
+    if rivals and (versions[0] >= 0 or elsewhere < 0.01 * rest.sum()):
+        return True
+    if len(places) < 0.9 * first.sum() or rest.sum() < 8:
+        return False
+    if len(set(openings)) == 1:  # a tag that the model always opens with can be certain
+        return not (rest & (sheet.log_probs > NEARLY_SURE)).any()
+    return bool((elsewhere / rest.sum()) ** distinct < 1e-4)
+
+
+def report_zeros(sheet: Sheet, filled: Array) -> None:
+    """Name a lone 0 at the start of a reply apart from other filled-in zeros."""
+    first = filled & ~sheet.previous(sheet.mask, False) & ~sheet.following(filled, False)
+    if first.any():
+        evidence = (
+            f"The first log-prob is exactly 0 in {first.sum():,} of {len(sheet.reply_starts):,} replies, as if"
+            " their first token were certain."
+        )
+        sheet.findings.append(sheet.on_tokens("first_log_prob_zero", first, evidence))
+    if (rest := filled & ~first).any():
+        evidence = f"{rest.sum():,} trained tokens have a log-prob of exactly 0, as if they were certain."
+        sheet.findings.append(sheet.on_tokens("zero_filled_log_probs", rest, evidence))

@@ -1,0 +1,89 @@
+"""A batch as NumPy arrays for the checks to read, and the findings that they write."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_data.auditing.faults import REMEDIES
+from llm_data.auditing.report import Finding
+from llm_data.objectives.grouping import leaders
+from llm_data.record import Finish, Trajectories
+
+Array = NDArray[Any]
+
+CUT_SHORT = [int(finish) for finish in (Finish.LENGTH, Finish.CONTEXT, Finish.TURNS, Finish.TIME)]
+
+
+class Sheet:
+    """One audit's working state. A *reply* is an unbroken run of masked tokens."""
+
+    def __init__(self, batch: Trajectories) -> None:
+        self.batch = batch = batch.to("cpu")
+        self.offsets: Array = batch.offsets.numpy()
+        self.ids: Array = batch.tokens.ids.numpy()
+        self.mask: Array = batch.tokens.mask.numpy()
+        self.log_probs: Array = batch.tokens.log_probs.detach().numpy()
+        self.row: Array = np.repeat(np.arange(len(batch), dtype=np.int32), np.diff(self.offsets))
+        self.opens_row: Array = self.row != np.concatenate([[-1], self.row[:-1]])
+        self.reply_starts, self.reply_stops = self.runs(self.mask)
+        self.episode: Array = leaders(batch.rows.episode_id).numpy()
+        self.group: Array = leaders(batch.rows.group_id).numpy()
+        self.findings: list[Finding] = []
+        self.remarks: list[Finding] = []
+        self.skipped: list[str] = []
+
+    def column(self, name: str) -> Array:
+        """[B]: a field of the rows."""
+        values: Array = getattr(self.batch.rows, name).detach().numpy()
+        return values
+
+    def previous(self, values: Array, fill: float) -> Array:
+        """[T]: the value of the token before each one, and ``fill`` at the start of a row."""
+        before = np.roll(values, 1)
+        before[self.opens_row] = fill
+        return before
+
+    def following(self, values: Array, fill: float) -> Array:
+        """[T]: the value of the token after each one, and ``fill`` at the end of a row."""
+        after = np.roll(values, -1)
+        after[np.roll(self.opens_row, -1)] = fill
+        return after
+
+    def runs(self, flags: Array) -> tuple[Array, Array]:
+        """The flat starts and stops of the runs of true ``flags``. No run crosses rows."""
+        starts = np.flatnonzero(flags & ~self.previous(flags, False))
+        return starts, np.flatnonzero(flags & ~self.following(flags, False)) + 1
+
+    def cover(self, starts: Array, stops: Array) -> Array:
+        """[T]: true within any of the flat spans."""
+        edges = np.zeros(len(self.ids) + 1, dtype=np.int32)
+        np.add.at(edges, starts, 1)
+        np.add.at(edges, stops, -1)
+        return edges[:-1].cumsum(dtype=np.int32) > 0
+
+    def per_row(self, values: Array) -> Array:
+        """[B]: the sum of per-token ``values`` over each row."""
+        return np.bincount(self.row, values, minlength=len(self.batch))
+
+    def on_tokens(self, fault: str, flags: Array, evidence: str, **details: float) -> Finding:
+        """A finding about the tokens where ``flags`` [T] is true."""
+        starts, stops = self.runs(flags)
+        rows = self.row[starts]
+        base = self.offsets[rows]
+        spans = list(zip(rows.tolist(), (starts - base).tolist(), (stops - base).tolist(), strict=True))
+        return Finding(fault, evidence, REMEDIES[fault], np.unique(rows).tolist(), spans, _plain(details))
+
+    def on_rows(self, fault: str, flags: Array, evidence: str, **details: float) -> Finding:
+        """A finding about the whole rows where ``flags`` [B] is true."""
+        return Finding(fault, evidence, REMEDIES[fault], np.flatnonzero(flags).tolist(), [], _plain(details))
+
+    def contexts(self, positions: Array) -> Iterator[bytes]:
+        """The ids that come before each flat position in its row, as a key."""
+        for position in positions:
+            yield self.ids[self.offsets[self.row[position]] : position].tobytes()
+
+
+def _plain(details: dict[str, float]) -> dict[str, float]:
+    return {name: np.asarray(value).item() for name, value in details.items()}
