@@ -1,0 +1,72 @@
+"""The few things a policy asks of vLLM, wherever it runs.
+
+vLLM keeps a *label* for its weights and reports which label sampled each token. Every update sets a new
+one, so a reply proves which weights made it, even after a restart that the policy never saw.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from llm_envs.policies.vllm.weights import Tensors
+
+FRESH_LABEL = "default"
+"""The label of an engine that has the weights it started with."""
+
+ADAPTER_NAME = "llm-data"
+
+
+class EngineInfo(NamedTuple):
+    """The settings that an engine was started with."""
+
+    context_length: int
+    log_probs_mode: str
+    has_lora: bool
+    label: str
+
+
+class Completion(NamedTuple):
+    """One finished request. ``labels`` has an entry for each token."""
+
+    ids: list[int]
+    log_probs: list[float]
+    labels: list[str]
+    finish_reason: str
+
+
+INTERRUPTED = Completion([], [], [], "abort")
+
+
+class Engine(Protocol):
+    """Any method may raise ``ConnectionError``, which means that trying again could help."""
+
+    info: EngineInfo
+
+    @property
+    def takes_tensors(self) -> bool:
+        """Whether ``load_tensors`` works. If not, weights go through a folder."""
+
+    def hf_config(self) -> dict[str, Any]:
+        """What the model's config.json holds."""
+
+    async def sample(self, prompt_ids: Sequence[int], params: dict[str, Any], adapted: bool) -> Completion:
+        """Sample with vLLM's ``SamplingParams(**params)``, through the adapter if ``adapted``."""
+
+    async def label(self) -> str:
+        """The label of the weights that the engine now holds."""
+
+    async def pause(self) -> None:
+        """Freeze the replies under way. The three ``load`` methods need a paused engine."""
+
+    async def load_tensors(self, tensors: Tensors) -> None: ...
+
+    async def load_folder(self, folder: Path) -> None: ...
+
+    async def load_adapter(self, folder: Path) -> None:
+        """Put this adapter in the place of the last one. ``folder`` is the same in every call."""
+
+    async def resume(self, label: str) -> None:
+        """Drop every cached key and value, those of frozen replies too, and go on under a new label."""
+
+    async def interrupt(self) -> None:
+        """End the replies under way, and stay paused."""

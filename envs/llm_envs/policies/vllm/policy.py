@@ -1,0 +1,156 @@
+"""The policy protocol on top of vLLM."""
+
+import os
+from typing import Any
+
+from llm_data.record import Finish
+from llm_envs.policies.protocol import Distribution, Reply, Request, Sampling, Weights
+from llm_envs.policies.vllm.engine import Engine
+from llm_envs.policies.vllm.local import LocalEngine
+from llm_envs.policies.vllm.patience import Patience
+from llm_envs.policies.vllm.server import ServerEngine
+from llm_envs.policies.vllm.updates import Updater
+
+_LOWEST_TEMPERATURE = 0.01
+_LOCAL_RETRIES = 3  # Nothing to wait for, but an update can make a request start again.
+
+
+class _EnginePolicy:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Any,
+        sampling: Sampling | None,
+        patience: Patience,
+        weights_folder: str | os.PathLike[str] | None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.sampling = sampling or Sampling()
+        self.context_length = engine.info.context_length
+        self._engine, self._patience = engine, patience
+        self._params = _sampling_params(self.sampling, tokenizer)
+        self._log_probs_of = _meaning(engine.info.log_probs_mode, self.sampling)
+        self._updater = Updater(engine, patience, weights_folder)
+
+    @property
+    def version(self) -> int:
+        """The version of the weights that now sample."""
+        return self._updater.latest.version
+
+    async def generate(self, request: Request) -> Reply:
+        """Sample one reply. vLLM batches it with the others that are under way."""
+        return await self._patience.run(lambda: self._attempt(request), "A reply")
+
+    async def update_weights(self, weights: Weights, version: int) -> None:
+        """Load a model, a state dict, a PEFT model's adapter, or a folder that holds a model or an adapter.
+
+        Replies under way pause, recompute their context with the new weights, and go on.
+        """
+        await self._updater.update(weights, version)
+
+    def snapshot(self) -> None:
+        """Does nothing: vLLM always has its own copy of the weights."""
+
+    async def _attempt(self, request: Request) -> Reply:
+        cap, capped = request.budget(self.sampling, self.context_length)
+        params = {**self._params, "seed": request.seed, "max_tokens": cap}
+        revision = await self._updater.settled()
+        completion = await self._engine.sample(request.prompt_ids, params, revision.adapted)
+        finish = {"stop": Finish.STOP, "length": capped}.get(completion.finish_reason)
+        versions = revision.versions()
+        if finish is None or not versions.keys() >= set(completion.labels):
+            await self._updater.repair(revision)
+            raise ConnectionError("vLLM interrupted the reply, or sampled it with other weights")
+        return Reply(
+            ids=completion.ids,
+            log_probs=completion.log_probs,
+            versions=[versions[label] for label in completion.labels],
+            finish=finish,
+            sampled_from=self.sampling.distribution,
+            log_probs_of=self._log_probs_of,
+        )
+
+
+class VLLMPolicy(_EnginePolicy):
+    """Samples with a vLLM engine that this process started.
+
+    Args:
+        llm: a ``vllm.LLM``, which nothing else may use while the policy samples.
+        tokenizer: the model's transformers tokenizer.
+        sampling: how replies are sampled.
+        transfer: vLLM's ``NCCLTrainerInitInfo`` or ``IPCTrainerInitInfo``, to send tensors from GPU to GPU.
+        weights_folder: where to write weights that go through files. By default, the temporary folder.
+    """
+
+    def __init__(
+        self,
+        llm: Any,
+        tokenizer: Any,
+        sampling: Sampling | None = None,
+        *,
+        transfer: Any = None,
+        weights_folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        patience = Patience(None, _LOCAL_RETRIES)
+        super().__init__(LocalEngine(llm, transfer), tokenizer, sampling, patience, weights_folder)
+
+
+class VLLMServerPolicy(_EnginePolicy):
+    """Samples from a running vLLM server, and outlasts its restarts.
+
+    Args:
+        url: the server, started with ``VLLM_SERVER_DEV_MODE=1`` and ``--enable-scale-out``.
+        tokenizer: the model's transformers tokenizer.
+        sampling: how replies are sampled.
+        timeout: the most seconds for a reply or a weight update, retries included.
+        retries: how often to try again after a lost connection. The wait doubles from 0.25 s to 4 s.
+        api_key: the server's ``--api-key``.
+        model: the served model's name or folder, if this machine knows it by another than the server does.
+        transfer: vLLM's ``NCCLTrainerInitInfo`` or ``IPCTrainerInitInfo``, to send tensors from GPU to GPU.
+        weights_folder: where to write weights for the server, which must see them under the same path.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        tokenizer: Any,
+        sampling: Sampling | None = None,
+        *,
+        timeout: float = 900.0,
+        retries: int = 60,
+        api_key: str | None = None,
+        model: str | None = None,
+        transfer: Any = None,
+        weights_folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        patience = Patience(timeout, retries)
+        engine = ServerEngine(url, timeout, api_key, transfer, model)
+        super().__init__(engine, tokenizer, sampling, patience, weights_folder)
+
+
+def _sampling_params(sampling: Sampling, tokenizer: Any) -> dict[str, Any]:
+    if 0 < sampling.temperature < _LOWEST_TEMPERATURE:
+        raise ValueError(
+            f"vLLM would sample at temperature {_LOWEST_TEMPERATURE}, not {sampling.temperature}. Use 0 for greedy."
+        )
+    return {
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "logprobs": 0,  # The chosen token's alone.
+        "ignore_eos": True,  # Or vLLM would add the stop tokens of the model's generation config.
+        "stop_token_ids": sorted(sampling.stop_ids_for(tokenizer)),
+        "stop": list(sampling.stop),
+        "detokenize": bool(sampling.stop),
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
+    }
+
+
+def _meaning(mode: str, sampling: Sampling) -> Distribution:
+    """The distribution whose log-probs the engine reports."""
+    if mode not in ("raw_logprobs", "processed_logprobs"):
+        raise ValueError(
+            f"vLLM reports {mode}, not log-probs. Start it with logprobs_mode='processed_logprobs'."
+        )
+    return sampling.distribution if mode == "processed_logprobs" and sampling.temperature else Distribution()
