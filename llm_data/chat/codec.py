@@ -1,0 +1,141 @@
+"""Text to ids and back, for fragments that continue a row.
+
+A tokenizer treats the start of its input specially: SentencePiece adds a space there, and takes one away
+when decoding. So a fragment is converted behind an anchor, whose share of the result is then dropped.
+
+Text that must not become a special token is escaped by putting ``BREAK`` inside it. No token spans a
+``BREAK``, and it has no ids of its own.
+"""
+
+import copy
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+# Letters and digits, so that it passes unchanged through a template's JSON or HTML escaping.
+BREAK = "7qzbreak4vxk9"
+# One of these at least does not merge with a given fragment's first character.
+_ANCHORS = ("0", "a", "|", "\n")
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    spans: list[tuple[int, int]]
+    """The characters of each token. The bytes of one character share a span."""
+
+    def first_from(self, position: int) -> int:
+        """The index of the first token that starts at or after this character."""
+        return bisect_left(self.spans, (position, 0))
+
+    def splits(self, position: int) -> bool:
+        """Whether a token has characters on both sides of this position."""
+        index = self.first_from(position)
+        return index > 0 and self.spans[index - 1][1] > position
+
+
+class Escaper:
+    """Keeps the text of some tokens from being read as those tokens."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        rests: dict[str, list[str]] = {}
+        for token in sorted(set(tokens)):
+            if len(token) > 1 and not token.isspace():
+                rests.setdefault(token[0], []).append(re.escape(token[1:]))
+        # Only the first character is consumed, so a token that starts inside another is caught too.
+        options = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
+        self._pattern = re.compile("|".join(options) or "(?!)")
+
+    def __call__(self, value: Any) -> Any:
+        """Escape a string, or every string in a JSON value."""
+        if isinstance(value, str):
+            return self._pattern.sub(lambda match: match[0] + BREAK, value)
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        return [self(item) for item in value] if isinstance(value, list) else value
+
+
+def unescape(text: str) -> str:
+    return text.replace(BREAK, "")
+
+
+class Codec:
+    """A tokenizer's vocabulary, without its settings for padding, truncation and added BOS or EOS."""
+
+    def __init__(self, backend: Any) -> None:
+        # A copy, because transformers leaves each call's truncation and padding set on the original.
+        self._backend = copy.deepcopy(backend)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.post_processor = None
+        self._backend.encode_special_tokens = False
+        tokens = self._backend.get_added_tokens_decoder()
+        self.added: dict[int, str] = {index: token.content for index, token in tokens.items()}
+        self.special: dict[int, str] = {index: self.added[index] for index in tokens if tokens[index].special}
+        self.escape = Escaper(self.special.values())
+        self._anchors = {anchor: self._backend.encode(anchor).ids for anchor in _ANCHORS}
+
+    def encode(self, text: str, previous: int | None, cuts: Sequence[int] = ()) -> Encoded:
+        """The ids of ``text`` after the token ``previous``, or at the start of a row.
+
+        They are those that the tokenizer gives the whole text, unless a token would span one of ``cuts``.
+        """
+        gaps = [match.span() for match in re.finditer(BREAK, text)] if BREAK in text else []
+        while True:
+            encoded = self._encode_between(text, previous, sorted(gaps))
+            spanned = [(cut, cut) for cut in cuts if encoded.splits(cut)]
+            if not spanned:
+                return encoded
+            gaps += spanned
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of ids in the middle of a row. Special tokens spelled out in plain ones come escaped."""
+        text = self._decode(ids)
+        if self.escape(text) == text:
+            return text
+        parts, start = [], 0
+        for index, token in enumerate(ids):
+            if token in self.special:
+                parts += [self.escape(self._decode(ids[start:index])), self.special[token]]
+                start = index + 1
+        return "".join(parts) + str(self.escape(self._decode(ids[start:])))
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        text: str = self._backend.decode([*self._anchors["0"], *ids], skip_special_tokens=False)
+        return text.partition("0")[2]
+
+    def _encode_between(self, text: str, previous: int | None, gaps: list[tuple[int, int]]) -> Encoded:
+        ids: list[int] = []
+        spans: list[tuple[int, int]] = []
+        start = 0
+        for stop, resume in [*gaps, (len(text), len(text))]:
+            if stop > start:
+                part = self._encode_after(text[start:stop], ids[-1] if ids else previous, start)
+                ids += part.ids
+                spans += part.spans
+            start = resume
+        return Encoded(ids, spans)
+
+    def _encode_after(self, text: str, previous: int | None, position: int) -> Encoded:
+        for anchor, head in self._anchors_after(previous):
+            try:
+                encoding = self._backend.encode(anchor + text)
+            except TypeError:
+                raise ValueError(f"The text holds half of a surrogate pair, near {_unpaired(text)!r}") from None
+            ids, skip, shift = encoding.ids, len(head), position - len(anchor)
+            if ids[:skip] == head:
+                spans = encoding.offsets[skip:]
+                return Encoded(ids[skip:], [(a + shift, b + shift) for a, b in spans] if shift else spans)
+        return self._encode_after(text, None, position)
+
+    def _anchors_after(self, previous: int | None) -> Iterable[tuple[str, list[int]]]:
+        if previous is None:
+            return [("", [])]
+        # An added token is its own anchor: it never merges, and it may swallow the space that follows it.
+        own = [(self.added[previous], [previous])] if previous in self.added else []
+        return [*own, *self._anchors.items()]
+
+
+def _unpaired(text: str) -> str:
+    match = re.search(r"(?s).{0,20}[\ud800-\udfff]", text)
+    return match[0] if match else text[:20]

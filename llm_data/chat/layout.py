@@ -1,0 +1,162 @@
+"""Where each message lies in a template's text, and that text as pieces with their ids.
+
+A row is a sequence of pieces. A piece is the content of one message, or the markup between two. Rows that
+start alike share their pieces, which is why no text is tokenised again on a later turn.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llm_data.chat.codec import Codec
+from llm_data.chat.messages import ROLES, Message, Schema
+from llm_data.chat.reasoning import split_reasoning
+from llm_data.chat.template import MARK, Template
+from llm_data.record import Finish, Role
+
+_LEAD = 6  # characters before a message's content that tell it from the same words elsewhere
+_MOST_LEADS = 8
+
+
+class Sample(NamedTuple):
+    """What is known of tokens that the policy wrote. A number stands for all of them."""
+
+    log_probs: Sequence[float] | float
+    versions: Sequence[int] | int
+    finish: Finish
+
+
+class Piece(NamedTuple):
+    text: str
+    ids: list[int]
+    message: int = -1
+    """The index of the message whose content this is, or -1 for markup."""
+    role: Role = Role.OTHER
+    sample: Sample | None = None
+
+
+class Span(NamedTuple):
+    """The characters of one message."""
+
+    start: int
+    stop: int
+    message: int
+    role: Role
+    sample: Sample | None = None
+
+
+@dataclass(slots=True)
+class Rendering:
+    """Prepared messages, and the text that the template makes of them."""
+
+    template: Template
+    messages: Sequence[Message]
+    tools: list[Schema] | None
+    prompt: bool
+    text: str
+
+    def spans(self, cursor: int, first: int, required: int, known: Mapping[int, Span]) -> list[Span]:
+        """Where the messages from ``first`` on lie, in the text from ``cursor`` on.
+
+        A template may drop what is old, but dropping a message from ``required`` on is an error.
+        """
+        spans, floor = [], cursor
+        for index in range(first, len(self.messages)):
+            message = self.messages[index]
+            role = ROLES.get(message["role"], Role.OTHER)
+            if index in known:
+                cursor = known[index].stop
+            elif place := self._search(message, cursor) or self._substitute(index):
+                spans.append(Span(*place, index, role))
+                cursor = max(cursor, place[1])
+            elif index >= required and role is not Role.ASSISTANT and (message["content"] or role is Role.TOOL):
+                kind = "tool result" if role is Role.TOOL else f"{message['role']!r} message"
+                raise self.template.error(
+                    f"drops the {kind} at index {index}, so the model would never see it. Use a template "
+                    "that has this role, or send the text in a user message."
+                )
+        return list(_disjoint(spans, list(known.values()), floor))
+
+    def _search(self, message: Message, cursor: int) -> tuple[int, int] | None:
+        """Find the content behind text that has led such a message before. This needs no rendering."""
+        for shown in _likely_forms(message):
+            places = [
+                at + _LEAD
+                for lead in self.template.leads.get(message["role"], ())
+                if (at := self.text.find(lead + shown, max(cursor - _LEAD, 0))) >= 0
+            ]
+            if places:
+                return min(places), min(places) + len(shown)
+        return None
+
+    def _substitute(self, index: int) -> tuple[int, int] | None:
+        """Find the content by rendering with a mark in its place, whatever the template does to it."""
+        messages = list(self.messages)
+        if messages[index].get("tool_calls") and not messages[index]["content"]:
+            return None
+        messages[index] = messages[index] | {"content": MARK}
+        before, found, after = self.template.render(messages, self.tools, prompt=self.prompt).partition(MARK)
+        if not found:
+            return None
+        leads = self.template.leads.setdefault(messages[index]["role"], [])
+        if len(before) >= _LEAD and before[-_LEAD:] not in leads:
+            leads[:] = [before[-_LEAD:], *leads][:_MOST_LEADS]
+        start = _shared(self.text, before)
+        return start, max(start, len(self.text) - _shared(self.text[::-1], after[::-1]))
+
+
+def _likely_forms(message: Message) -> Iterator[str]:
+    """How templates commonly write a content: as it is, trimmed, without its reasoning, or as JSON."""
+    content = message["content"]
+    if content or not message.get("tool_calls"):
+        yield content
+    if content:
+        answer = split_reasoning(content)[1]
+        yield from filter(None, dict.fromkeys([content.strip(), answer, answer.strip()]))
+        yield json.dumps(content, ensure_ascii=False)[1:-1]
+
+
+def _shared(text: str, start: str) -> int:
+    """The length of what two texts share at their start."""
+    return len(start if text.startswith(start) else os.path.commonprefix([text, start]))  # noqa: RUF071
+
+
+def _disjoint(found: list[Span], known: list[Span], floor: int) -> Iterator[Span]:
+    """All of ``known``, and those of ``found`` that overlap nothing, in the order of the text."""
+    free = [s for s in found if not any(s.start < k.stop and k.start < s.stop for k in known)]
+    for span in sorted(free + known, key=lambda span: span[:2]):
+        if span.start >= floor:
+            floor = span.stop
+            yield span
+
+
+def cut_pieces(codec: Codec, text: str, spans: Sequence[Span], previous: int | None) -> list[Piece]:
+    """Tokenise ``text`` in one go, and cut it at the spans.
+
+    No token crosses the edge of a span that the policy wrote. Other spans grow to whole tokens.
+    """
+    edges = [edge for span in spans if span.sample for edge in span[:2]]
+    encoded = codec.encode(text, previous, edges)
+    pieces, char, token = [], 0, 0
+
+    def cut(position: int, index: int, span: Span | None) -> None:
+        nonlocal char, token
+        position, index = max(position, char), max(index, token)
+        if span is not None:
+            pieces.append(Piece(text[char:position], encoded.ids[token:index], *span[2:]))
+        elif position > char or index > token:
+            pieces.append(Piece(text[char:position], encoded.ids[token:index]))
+        char, token = position, index
+
+    for span in spans:
+        start, stop = span[:2]
+        if encoded.splits(start):
+            start = encoded.spans[encoded.first_from(start) - 1][0]
+        if encoded.splits(stop):
+            stop = encoded.spans[encoded.first_from(stop) - 1][1]
+        cut(start, encoded.first_from(start), None)
+        cut(stop, encoded.first_from(stop), span)
+    cut(len(text), len(encoded.ids), None)
+    return pieces

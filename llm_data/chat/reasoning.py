@@ -1,0 +1,45 @@
+"""Reasoning blocks, known by their tags: <think>, <thinking>, <x:think>, <reasoning>, [THINK] and the like."""
+
+import re
+
+from llm_data.chat.messages import Message
+
+OPENING = r"<(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[THINK\]"
+_CLOSING = r"</(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[/THINK\]"
+_BLOCK = re.compile(rf"\s*({OPENING})(.*?)(?:{_CLOSING}|\Z)\s*", re.DOTALL)
+_EMPTY_BLOCK = re.compile(rf"\s*(?:{OPENING})\s*(?:{_CLOSING})\s*")
+_AT_END = re.compile(rf"({OPENING})\s*({_CLOSING})?\s*\Z")
+_TAIL = 64  # characters at the end of a prompt, which is enough for an empty block
+
+
+def closing_tag(opening: str) -> str:
+    """The tag that closes ``opening``, which may have spaces after it."""
+    return f"{opening[0]}/{opening[1:].rstrip()}"
+
+
+def split_reasoning(content: str) -> tuple[str | None, str]:
+    """The text of the block that leads ``content``, if any, and the rest. An unclosed block takes it all."""
+    block = _BLOCK.match(content)
+    return (block[2].strip(), content[block.end() :]) if block else (None, content)
+
+
+def reasoning_of(message: Message) -> str:
+    """A message's reasoning, whether it is a field or leads the content."""
+    return message.get("reasoning_content") or split_reasoning(message["content"])[0] or ""
+
+
+def without_empty_block(text: str) -> str:
+    block = _EMPTY_BLOCK.match(text)
+    return text[block.end() :] if block else text
+
+
+def opened_by(prompt: str) -> str:
+    """The opening tag and spaces with which a prompt starts the model's reasoning for it, or ""."""
+    tags = _AT_END.search(prompt[-_TAIL:])
+    return tags[0] if tags and not tags[2] else ""
+
+
+def before_tags(prompt: str) -> str:
+    """A prompt without the opening tag, or the empty block, at its end."""
+    tags = _AT_END.search(prompt[-_TAIL:])
+    return prompt[: -len(tags[0])] if tags else prompt

@@ -1,0 +1,73 @@
+"""Episodes, as rows of pieces, to ``Trajectories``."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from math import nan
+from typing import Any
+
+import numpy as np
+
+from llm_data.chat.layout import Piece, Sample
+from llm_data.record import Finish, Trajectories
+from llm_data.record.fields import FIELDS
+
+
+def new_id() -> int:
+    return secrets.randbits(63)
+
+
+@dataclass(slots=True)
+class EpisodeRows:
+    """One episode. A piece is trained in the row where it has its sample."""
+
+    rows: list[Sequence[Piece]]
+    fields: dict[str, Any]
+    """Values for ``batch.rows``, which all the episode's rows share."""
+    turn_rewards: Mapping[int, float] = field(default_factory=dict)
+    """By the index of the reply among the messages."""
+    info: Any = None
+
+
+def join_episodes(episodes: Sequence[EpisodeRows]) -> Trajectories:
+    """One batch, built in one go: a record costs far more to make than a row does."""
+    ids: list[int] = []
+    turns: list[tuple[int, int, int, float, int]] = []
+    samples: list[tuple[slice, Sample]] = []
+    lengths, turn_offsets, rows, info = [], [0], [], []
+    for episode in episodes:
+        for segment, pieces in enumerate(episode.rows):
+            base, prompt_length = len(ids), None
+            for piece in pieces:
+                start = len(ids)
+                ids += piece.ids
+                reward, finish = nan, Finish.UNKNOWN
+                if piece.sample is not None:
+                    samples.append((slice(start, len(ids)), piece.sample))
+                    reward, finish = episode.turn_rewards.get(piece.message, nan), piece.sample.finish
+                    prompt_length = start - base if prompt_length is None else prompt_length
+                if piece.message >= 0:
+                    turns.append((piece.role, start - base, len(ids) - base, reward, finish))
+            lengths.append(len(ids) - base)
+            turn_offsets.append(len(turns))
+            prompt_length = lengths[-1] if prompt_length is None else prompt_length
+            rows.append(episode.fields | {"segment": segment, "prompt_length": prompt_length})
+            info.append(episode.info)
+
+    mask, log_probs = np.zeros(len(ids), np.bool_), np.zeros(len(ids), np.float32)
+    version = np.full(len(ids), -1, np.int32)
+    for where, sample in samples:
+        mask[where], log_probs[where], version[where] = True, sample.log_probs, sample.versions
+    turn_names = ("role", "start", "stop", "reward", "finish")
+    return Trajectories.from_flat(
+        np.fromiter(ids, np.int64, len(ids)),
+        [0, *accumulate(lengths)],
+        mask,
+        log_probs=log_probs,
+        version=version,
+        rows={name: [row.get(name, FIELDS["rows"][name].default) for row in rows] for name in set().union(*rows)},
+        turns={name: [turn[column] for turn in turns] for column, name in enumerate(turn_names)},
+        turn_offsets=turn_offsets,
+        info=info,
+    )

@@ -1,0 +1,257 @@
+"""A tokenizer's chat template, and what it does with messages.
+
+Nothing here knows any model. Each trait of a template is found once, by rendering a small conversation
+whose contents are marks, and looking where they went.
+"""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from llm_data.chat.codec import Codec, Escaper
+from llm_data.chat.messages import ROLES, Message, Schema, tool_call
+from llm_data.chat.parsing import decode_arguments
+from llm_data.chat.reasoning import before_tags, split_reasoning
+from llm_data.extras import require
+from llm_data.record import Role
+
+MARK = "3wymark8jqp5"
+"""Stands in for some content, to show where a template puts it."""
+
+_MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_ASK = {"role": "user", "content": "first question"}
+_AGAIN = {"role": "user", "content": "second question"}
+_REPLY = {"role": "assistant", "content": MARK}
+_RESULT = {"role": "tool", "name": "probe", "tool_call_id": "probe0001", "content": "some result"}
+_PROPERTIES = {"key": {"type": "string", "description": "A key."}}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["key"]}
+_TOOL = {"type": "function", "function": {"name": "probe", "description": "Do.", "parameters": _PARAMETERS}}
+
+
+class ChatTemplateError(ValueError):
+    """The chat template cannot express a conversation."""
+
+
+class Endings(NamedTuple):
+    """The markers that follow a reply, each "" where the template has none."""
+
+    last: str
+    """At the end of a conversation."""
+    call: str
+    """At the end of a conversation whose last reply calls a tool."""
+    before_user: str
+    before_tool: str
+
+
+def _calling(*arguments: Any) -> Message:
+    calls = [tool_call("probe", value) | {"id": f"probe000{n}"} for n, value in enumerate(arguments, 1)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+class Template:
+    """One template with one set of options. Get it from ``template_for``, which keeps what it has learned."""
+
+    def __init__(self, tokenizer: Any, source: str, options: Mapping[str, Any], codec: Codec) -> None:
+        self.codec = codec
+        self.leads: dict[str, list[str]] = {}
+        """For each role, the text that has been seen just before a message's content."""
+        self._tokenizer, self._source = tokenizer, source
+        self._options = {**options, "chat_template": source}
+        self._name = f"The chat template of {tokenizer.name_or_path or type(tokenizer).__name__}"
+        # Some templates render nothing without tools.
+        self._probe_tools: list[Schema] | None = None
+        if not self._probe(_ASK):
+            self._probe_tools = [_TOOL]
+
+    def render(self, messages: Sequence[Message], tools: list[Schema] | None, *, prompt: bool) -> str:
+        """The template's own text. With ``prompt``, it ends by asking for a reply."""
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                list(messages), tools=tools, tokenize=False, add_generation_prompt=prompt, **self._options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            roles = ", ".join(message["role"] for message in messages[-6:])
+            hint = " It renders only when it is given tools." if self._probe_tools and not tools else ""
+            raise self.error(f"refuses a conversation that ends with [{roles}]: {error}.{hint}") from error
+        return text
+
+    def error(self, problem: str) -> ChatTemplateError:
+        return ChatTemplateError(f"{self._name} {problem}")
+
+    def prepare(self, message: Message) -> Message:
+        """A message as this template reads it, with the text of special tokens kept plain."""
+        role = ROLES.get(message["role"])
+        if role is not Role.ASSISTANT:
+            escaped: Message = (self._escape_result if role is Role.TOOL else self.codec.escape)(message)
+            return escaped
+        message = self.with_reasoning_field(self._escape_reply(message))
+        if calls := message.get("tool_calls"):
+            if len(calls) > self._most_calls:
+                lost = "all but the first tool call of a message" if self._most_calls else "tool calls"
+                raise self.error(f"drops {lost}, so the model would never see them. Use one that has them.")
+            message["tool_calls"] = [call | {"function": self._function(call["function"])} for call in calls]
+        return message
+
+    def with_reasoning_field(self, message: Message) -> Message:
+        """Move a leading reasoning block to its field, if only there does the template know it."""
+        if "reasoning_content" not in message and self.needs_reasoning_field:
+            reasoning, answer = split_reasoning(message["content"])
+            if reasoning is not None:
+                message = message | {"content": answer, "reasoning_content": reasoning}
+        return message | {"thinking": message["reasoning_content"]} if "reasoning_content" in message else message
+
+    def split_reply(self, messages: Sequence[Message], tools: list[Schema] | None) -> tuple[str, str]:
+        """The context in which a model would write the last message, and the text that it would write."""
+        prompt = self.render(messages[:-1], tools, prompt=True) if len(messages) > 1 else None
+        text = self.render(messages, tools, prompt=False)
+        if prompt is not None and text.startswith(prompt):
+            context, start = prompt, len(prompt)
+        elif prompt is not None and text.startswith(context := before_tags(prompt)):
+            start = len(context)
+        else:  # the reply changes how the history is written
+            start = self._parting(text, self.render([*messages[:-1], _REPLY], tools, prompt=False))
+            context = text[:start] if prompt is None else prompt
+        closers = [closer for closer in self.endings[:2] if closer and closer in text[start:]]
+        stop = max((text.rindex(closer) + len(closer) for closer in closers), default=len(text))
+        return context, text[start:stop]
+
+    @functools.cached_property
+    def endings(self) -> Endings:
+        last = self._marker(self._probe(_ASK, _REPLY).partition(MARK)[2])
+        between = self._probe(_ASK, _REPLY, _AGAIN).partition(MARK)[2].partition(_AGAIN["content"])[0]
+        call = self._sample_call
+        after_call = self._probe(_ASK, call).partition(MARK)[2]
+        if last:
+            markers = [last] if last in after_call else _MARKER.findall(after_call)
+            closer = markers[-1] if markers else last
+            return Endings(last, closer, self._marker(between), closer)
+        # Only the next turn's tag ends a reply.
+        after_result = self._probe(_ASK, call, _RESULT).partition(MARK)[2].removeprefix(after_call)
+        return Endings("", "", self._marker(between), self._marker(after_result))
+
+    @functools.cached_property
+    def stops(self) -> tuple[str, ...]:
+        """The markers with which a model ends its reply."""
+        closers = self.endings[:2] if self.endings.last else self.endings[2:]
+        return tuple(filter(None, dict.fromkeys([*closers, self._tokenizer.eos_token])))
+
+    @functools.cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The ids of ``stops``, and the special tokens that the template never writes."""
+        stops = {index for index, token in self.codec.added.items() if token in self.stops}
+        return frozenset(stops | {i for i, token in self.codec.special.items() if token not in self._source})
+
+    @functools.cached_property
+    def needs_reasoning_field(self) -> bool:
+        """Whether the template writes the field, and does not know a block in the content for reasoning."""
+        field = {"role": "assistant", "content": "an answer", "reasoning_content": MARK, "thinking": MARK}
+        inline = {"role": "assistant", "content": f"<think>\n{MARK}\n</think>\n\nan answer"}
+        return MARK in self._probe(_ASK, field) and MARK in self._probe(_ASK, inline, _AGAIN)
+
+    @functools.cached_property
+    def needs_call_field(self) -> bool:
+        """Whether a call must be in ``tool_calls``, as its text in the content renders differently."""
+        if not self._most_calls:
+            return False
+        call, rest = self._sample_call, [_RESULT, _REPLY, _AGAIN]
+        text = self.split_reply([_ASK, call], self._probe_tools)[1].removesuffix(self.endings.call)
+        raw = {"role": "assistant", "content": text}
+        return any(self._probe(_ASK, call, *rest[:n]) != self._probe(_ASK, raw, *rest[:n]) for n in (1, 3))
+
+    @functools.cached_property
+    def _takes_dicts(self) -> bool:
+        return MARK in self._probe(_ASK, _calling({"key": MARK}))
+
+    @functools.cached_property
+    def _takes_json(self) -> bool:
+        """Whether arguments that are already JSON are written as they are, and not encoded again."""
+        arguments = f'{{"key":"{MARK}"}}'
+        return arguments in self._probe(_ASK, _calling(arguments))
+
+    @functools.cached_property
+    def _sample_call(self) -> Message:
+        return _calling(self._function({"arguments": {"key": MARK}})["arguments"])
+
+    @functools.cached_property
+    def _most_calls(self) -> float:
+        """How many calls of a message are written, if the template does not refuse the message itself."""
+        if not (self._takes_dicts or self._takes_json):
+            return 0
+        arguments = self._sample_call["tool_calls"][0]["function"]["arguments"]
+        return 1 if self._probe(_ASK, _calling(arguments, arguments)).count(MARK) == 1 else float("inf")
+
+    @functools.cached_property
+    def _escape_result(self) -> Escaper:
+        """A tool's result is foreign text, so even the template's tags that are not special stay plain."""
+        tags = [token for token in self.codec.added.values() if token in self._source]
+        return Escaper([*self.codec.special.values(), *tags])
+
+    @functools.cached_property
+    def _escape_reply(self) -> Escaper:
+        """A reply may hold special tokens, such as its reasoning tags, but none that ends its turn."""
+        between = self._probe(_ASK, _REPLY, _AGAIN).partition(MARK)[2].partition(_AGAIN["content"])[0]
+        return Escaper(t for t in self.codec.special.values() if t in between or t in self.stops)
+
+    def _function(self, function: dict[str, Any]) -> dict[str, Any]:
+        arguments = function["arguments"]
+        if isinstance(arguments, str) and not self._takes_json:
+            arguments = decode_arguments(arguments)
+        elif not isinstance(arguments, str) and not self._takes_dicts:
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return function | {"arguments": arguments}
+
+    def _probe(self, *messages: Message) -> str:
+        try:
+            return self.render(messages, self._probe_tools, prompt=False)
+        except ChatTemplateError:
+            return ""
+
+    def _marker(self, text: str) -> str:
+        """The added token, or else the tag, with which ``text`` starts."""
+        text = text.lstrip()
+        tag = _MARKER.match(text)
+        tokens = [token for token in self.codec.added.values() if text.startswith(token)]
+        return max(tokens, key=len, default=tag[0] if tag else "")
+
+    @staticmethod
+    def _parting(text: str, other: str) -> int:
+        """Where two texts part, moved back to the start of a tag that this would cut in two."""
+        shared = os.path.commonprefix([text, other])  # noqa: RUF071 (these are not paths)
+        cut_tag = re.search(r"[<\[][^<>\[\]\s]*\Z", shared[-40:])
+        return len(shared) - (len(cut_tag[0]) if cut_tag else 0)
+
+
+def tool_schemas(tools: Sequence[Schema | Callable[..., Any]] | None) -> list[Schema] | None:
+    """Schemas as they are, and functions by way of transformers' helper."""
+    if not tools:
+        return None
+    helper = require("transformers.utils", "transformers").get_json_schema
+    return [tool if isinstance(tool, dict) else helper(tool) for tool in tools]
+
+
+def template_for(tokenizer: Any, tools: list[Schema] | None, options: Mapping[str, Any] | None) -> Template:
+    """The tokenizer's template as it is now. ``options["chat_template"]`` replaces it."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise TypeError(f"Chats need a tokenizer backed by `tokenizers`, not a {type(tokenizer).__name__}")
+    options = dict(options or {})
+    if not (tokenizer.chat_template or options.get("chat_template")):
+        raise ChatTemplateError(
+            f"The tokenizer of {tokenizer.name_or_path} has no chat template. Set tokenizer.chat_template."
+        )
+    source = tokenizer.get_chat_template(options.pop("chat_template", None), tools)
+    # Users add tokens to a tokenizer in place, so its identity alone is no key.
+    state = (len(tokenizer.backend_tokenizer.get_added_tokens_decoder()), tokenizer.eos_token)
+    return _template(tokenizer, state, source, json.dumps(options))
+
+
+@functools.lru_cache(maxsize=64)
+def _template(tokenizer: Any, state: tuple[int, str], source: str, options: str) -> Template:
+    return Template(tokenizer, source, json.loads(options), _codec(tokenizer, state))
+
+
+@functools.lru_cache(maxsize=8)
+def _codec(tokenizer: Any, state: tuple[int, str]) -> Codec:
+    return Codec(tokenizer.backend_tokenizer)
