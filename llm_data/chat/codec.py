@@ -121,7 +121,9 @@ class Codec:
             try:
                 encoding = self._backend.encode(anchor + text)
             except TypeError:
-                raise ValueError(f"The text holds half of a surrogate pair, near {_unpaired(text)!r}") from None
+                raise ValueError(
+                    f"The text holds half of a surrogate pair, near {_unpaired(text)!r}"
+                ) from None
             ids, skip, shift = encoding.ids, len(head), position - len(anchor)
             if ids[:skip] == head:
                 spans = encoding.offsets[skip:]

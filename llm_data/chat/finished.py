@@ -67,6 +67,13 @@ def tokenize_chats(
     return join_episodes(episodes)
 
 
+def whole_chat_ids(messages: Iterable[Mapping[str, Any]], tokenizer: Any) -> list[int]:
+    """The ids of a conversation as the template renders it, with special tokens in its text kept plain."""
+    template = template_for(tokenizer, None, None)
+    prepared = [template.prepare(message) for message in copy_messages(messages)]
+    return template.codec.encode(template.render(prepared, None, prompt=False), None).ids
+
+
 def _parts(chat: Any) -> tuple[list[tuple[Any, float]], Any, Any]:
     """A chat's conversations with their rewards, its tools and its other columns."""
     if isinstance(chat, Mapping) and "messages" in chat:
@@ -77,7 +84,9 @@ def _parts(chat: Any) -> tuple[list[tuple[Any, float]], Any, Any]:
     return sides, getattr(chat, "tools", None), getattr(chat, "info", None)
 
 
-def _chat_rows(template: Template, messages: list[Message], tools: list[Schema] | None) -> list[Sequence[Piece]]:
+def _chat_rows(
+    template: Template, messages: list[Message], tools: list[Schema] | None
+) -> list[Sequence[Piece]]:
     if not messages:
         raise ValueError("there are no messages")
     messages = [template.prepare(message) for message in messages]
@@ -111,7 +120,9 @@ def _reply(template: Template, messages: list[Message], index: int, tools: list[
     return _Reply(index, context, text)
 
 
-def _pieces(template: Template, messages: list[Message], tools: list[Schema] | None, row: _Row) -> list[Piece]:
+def _pieces(
+    template: Template, messages: list[Message], tools: list[Schema] | None, row: _Row
+) -> list[Piece]:
     is_whole, shown = row.messages == len(messages), messages[: row.messages]
     text = row.text if is_whole or not shown else template.render(shown, tools, prompt=True)
     earlier = [i for i in range(min(row.replies, default=0)) if messages[i]["role"] == "assistant"]

@@ -71,7 +71,9 @@ class Rendering:
             elif place := self._search(message, cursor) or self._substitute(index):
                 spans.append(Span(*place, index, role))
                 cursor = max(cursor, place[1])
-            elif index >= required and role is not Role.ASSISTANT and (message["content"] or role is Role.TOOL):
+            elif (
+                index >= required and role is not Role.ASSISTANT and (message["content"] or role is Role.TOOL)
+            ):
                 kind = "tool result" if role is Role.TOOL else f"{message['role']!r} message"
                 raise self.template.error(
                     f"drops the {kind} at index {index}, so the model would never see it. Use a template "

@@ -37,7 +37,8 @@ _HEADERS = [
         r"\[TOOL_CALLS\]\s*(?P<name>[\w.-]+)(?:\[CALL_ID\](?P<id>\w+))?\[ARGS\]",
         rf"{_marker('tool', 'call', 'begin')}\s*(?P<id>(?:functions\.)?(?P<name>[\w.-]+):\d+)\s*"
         + _marker("tool", "call", "argument", "begin"),
-        rf"{_marker('tool', 'call', 'begin')}function{_marker('tool', 'sep')}(?P<name>[\w.-]+)\s*```(?:json)?",
+        rf"{_marker('tool', 'call', 'begin')}function{_marker('tool', 'sep')}"
+        r"(?P<name>[\w.-]+)\s*```(?:json)?",
         rf"{_marker('tool', 'call', 'begin')}(?P<name>[\w.-]+){_marker('tool', 'sep')}",
         r"<function=(?P<name>[\w.-]+)>(?=\s*\{)",
     )
@@ -51,12 +52,16 @@ _CLOSERS = re.compile(rf"(?:\s*(?:```|</function>|</tool_call>|{_marker('tool', 
 _CLOSER = re.compile(rf"</tool_call>|{_marker('tool', 'call', 'end')}|\Z")
 _FUNCTION = re.compile(r"<function=([^>\s]+)>")
 # A value ends only at a closing tag that the next parameter or the call's end follows.
-_PARAMETER = re.compile(r"\s*<parameter=([^>\s]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))", re.S)
+_PARAMETER = re.compile(
+    r"\s*<parameter=([^>\s]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))", re.S
+)
 _BARE_NAME = re.compile(r"([\w.-]+)(?=\s*(?:<arg_key>|</tool_call>))")
 _KEY_VALUE = re.compile(
     r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>))", re.S
 )
-_BARE_CALL = re.compile(r'\s*(?:```(?:json)?\s*)?(?=\[?\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:)')
+_BARE_CALL = re.compile(
+    r'\s*(?:```(?:json)?\s*)?(?=\[?\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:)'
+)
 _CHANNEL = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.S)
 _HAS_CHANNELS = re.compile(r"\s*(?:to=\S+?\s*)?<\|channel\|>")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")

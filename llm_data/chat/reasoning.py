@@ -1,4 +1,4 @@
-"""Reasoning blocks, known by their tags: <think>, <thinking>, <x:think>, <reasoning>, [THINK] and the like."""
+"""Reasoning blocks, known by their tags: <think>, <thinking>, <x:think>, <reasoning>, [THINK] and so on."""
 
 import re
 

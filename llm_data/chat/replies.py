@@ -4,7 +4,6 @@ A reply goes back to the template as the text that the model wrote, whenever the
 the parsed message. Its own spacing then survives, and the row goes on.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import nan
 from operator import index
@@ -52,7 +51,11 @@ class ReplyReader:
             stop = next((stop for stop in self.template.stops if text.endswith(stop)), "")
             text = text.removesuffix(stop)
         # Where the tokenizer swallowed the prompt's last space, the reply's first token brings it back.
-        if text[:1] == " " and before.text[-1:].isspace() and not codec.decode(before.ids[-1:])[-1:].isspace():
+        if (
+            text[:1] == " "
+            and before.text[-1:].isspace()
+            and not codec.decode(before.ids[-1:])[-1:].isspace()
+        ):
             text = text[1:]
         return text, stop
 
@@ -65,7 +68,9 @@ class ReplyReader:
         parsed = copy_messages([self.parser(whole, self.tools or ())])[0]
         calls = parsed.get("tool_calls", [])
         for number, call in enumerate(calls):
-            call.setdefault("id", f"c{position % 10**5:05}{number % 1000:03}")  # some templates want 9 letters
+            call.setdefault(
+                "id", f"c{position % 10**5:05}{number % 1000:03}"
+            )  # some templates want 9 letters
         has_own_field = "reasoning_content" in parsed and split_reasoning(whole)[0] is None
         as_parsed = self.template.needs_reasoning_field and (has_own_field or not calls)
         if opened and closing_tag(opened) not in text:
@@ -88,7 +93,9 @@ class ReplyReader:
     def _prepare_parsed(self, parsed: Message) -> Message:
         """Templates cannot write arguments that are no dict, so the history shows such a call without any."""
         calls = [
-            call if isinstance(call["function"]["arguments"], dict) else call | tool_call(call["function"]["name"], {})
+            call
+            if isinstance(call["function"]["arguments"], dict)
+            else call | tool_call(call["function"]["name"], {})
             for call in parsed.get("tool_calls", ())
         ]
         return self.template.prepare(parsed | {"tool_calls": calls} if calls else parsed)
@@ -141,7 +148,9 @@ def text_after_stand_in(template: Template, text: str, reply: Message, stop: str
     position += len(MARK)
     endings = template.endings
     if "tool_calls" in reply:  # the rest of the call is the model's to write
-        position = min((at for end in endings if end and (at := text.find(end, position)) >= 0), default=position)
+        position = min(
+            (at for end in endings if end and (at := text.find(end, position)) >= 0), default=position
+        )
     rest = text[position:].lstrip()
     # A template may end old turns with another marker than the one that the model stops with.
     written = [stop, endings.before_user, endings.call] if stop and stop in endings[:2] else [stop]

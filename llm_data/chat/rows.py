@@ -66,7 +66,9 @@ def join_episodes(episodes: Sequence[EpisodeRows]) -> Trajectories:
         mask,
         log_probs=log_probs,
         version=version,
-        rows={name: [row.get(name, FIELDS["rows"][name].default) for row in rows] for name in set().union(*rows)},
+        rows={
+            name: [row.get(name, FIELDS["rows"][name].default) for row in rows] for name in set().union(*rows)
+        },
         turns={name: [turn[column] for turn in turns] for column, name in enumerate(turn_names)},
         turn_offsets=turn_offsets,
         info=info,

@@ -101,7 +101,11 @@ class Template:
             reasoning, answer = split_reasoning(message["content"])
             if reasoning is not None:
                 message = message | {"content": answer, "reasoning_content": reasoning}
-        return message | {"thinking": message["reasoning_content"]} if "reasoning_content" in message else message
+        return (
+            message | {"thinking": message["reasoning_content"]}
+            if "reasoning_content" in message
+            else message
+        )
 
     def split_reply(self, messages: Sequence[Message], tools: list[Schema] | None) -> tuple[str, str]:
         """The context in which a model would write the last message, and the text that it would write."""

@@ -82,6 +82,10 @@ class Transcript:
         self._prompt: _Prompt | None = None
         self.add_messages(messages)
 
+    def __len__(self) -> int:
+        """How many messages there are."""
+        return len(self._messages)
+
     @property
     def messages(self) -> list[Message]:
         """A copy of the conversation."""

@@ -1,0 +1,75 @@
+"""The usual conversations: one turn, a simulated user, a tool loop, or the last two together."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+from llm_data.chat.messages import Message
+from llm_envs.calling import call
+from llm_envs.environments.env import Env, Limits, TranscriptOptions
+from llm_envs.environments.prompts import Source
+from llm_envs.environments.protocol import Prompt, Step, as_messages
+from llm_envs.rewards.rubric import Rewards
+from llm_envs.tools.toolbox import Toolbox
+
+User = Callable[[list[Message], dict[str, Any]], Any]
+
+
+class ChatEnv(Env):
+    """The model replies to a prompt. Its tool calls are run; any other reply goes to the user, or ends it.
+
+    Args:
+        prompts: a list, a file or a ``datasets`` data set. A prompt is a string, a list of messages, or a
+            dict of "messages" and other columns, which become its info.
+        reward: a function ``reward(messages, info)``, a ``Reward``, a list of them, or a dict by name.
+        tools: typed functions with docstrings, or a ``Toolbox`` of them.
+        user: ``user(messages, info)``, sync or async. It gives text, messages, a ``Step``, or None to end.
+        system: a system message for the prompts that have none.
+        limits: on each episode's turns, tokens and time.
+        transcript: ``append_only``, ``template_options`` and ``parser``, as for ``Transcript``.
+    """
+
+    def __init__(
+        self,
+        prompts: Source,
+        reward: Rewards = (),
+        *,
+        tools: Sequence[Callable[..., Any]] | Toolbox | None = None,
+        user: User | None = None,
+        system: str | None = None,
+        limits: Limits | None = None,
+        **transcript: Unpack[TranscriptOptions],
+    ) -> None:
+        toolbox = tools if isinstance(tools, Toolbox) else Toolbox(tools) if tools else None
+        episode = functools.partial(_Conversation, toolbox, user)
+        super().__init__(prompts, episode, reward, limits=limits, **transcript)
+        for number, prompt in enumerate(self.prompts):
+            if not prompt.messages:
+                raise ValueError(f"Prompt {number} has no 'messages'; its columns are {list(prompt.info)}")
+            if system is not None and prompt.messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": system}, *prompt.messages]
+                self.prompts[number] = replace(prompt, messages=messages)
+
+
+class _Conversation:
+    def __init__(self, toolbox: Toolbox | None, user: User | None) -> None:
+        self._toolbox, self._user = toolbox, user
+        self.tools = toolbox.schemas if toolbox else None
+
+    async def reset(self, prompt: Prompt) -> list[Message]:
+        self._messages, self._info = list(prompt.messages), prompt.info
+        return prompt.messages
+
+    async def step(self, reply: Message) -> Step:
+        if self._messages[-1]["role"] == "assistant":  # a prefill, which the reply includes
+            self._messages.pop()
+        self._messages.append(reply)
+        if self._toolbox and reply.get("tool_calls"):
+            step = Step(await self._toolbox.run(reply["tool_calls"]))
+        else:
+            said = await call(self._user, list(self._messages), self._info) if self._user else None
+            step = said if isinstance(said, Step) else Step(done=True) if said is None else Step(said)
+        if not step.done:
+            self._messages += as_messages(step.messages)
+        return step

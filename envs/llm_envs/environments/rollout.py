@@ -1,0 +1,197 @@
+"""Playing one group of episodes against a policy. The collectors only schedule this.
+
+A fault in users' code (an episode or a reward) costs one episode, which is left unscored. A fault of the
+set-up (the template or the policy) would spoil every episode, so it is raised.
+"""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Iterable, Sequence
+from math import inf, nan
+from typing import Any
+
+import xxhash
+
+from llm_data.chat.layout import Piece
+from llm_data.chat.messages import Message
+from llm_data.chat.rows import EpisodeRows, join_episodes, new_id
+from llm_data.chat.transcript import Transcript
+from llm_data.record import Finish, Trajectories
+from llm_data.timing import stage
+from llm_envs.calling import call, describe
+from llm_envs.environments.env import Env
+from llm_envs.environments.prompts import plain_json, prompt_id
+from llm_envs.environments.protocol import Prompt, opening_messages, unpack_step
+from llm_envs.policies.protocol import Policy, Reply, Request
+from llm_envs.rewards.rubric import Outcome
+
+
+async def play_group(env: Env, policy: Policy, position: int, seeds: Sequence[int]) -> Trajectories:
+    """Play the prompt at ``position`` once for each seed, all at once, and score the episodes."""
+    if not seeds:
+        raise ValueError("A group needs at least one seed")
+    openings = _Openings(env, policy)
+    plays = [_Play(env, policy, env.prompt(position, seeds[0]), seed) for seed in seeds]
+    await _together(play.run(openings) for play in plays)
+    if all(play.transcript is None and play.outcome.errors for play in plays):
+        raise RuntimeError(f"No episode could start on prompt {position}") from plays[0].outcome.errors[
+            "episode"
+        ]
+    if env.rubric.per_group:
+        with stage("reward"):
+            await env.rubric.score_group([play.outcome for play in plays])
+    group = {"prompt_id": prompt_id(env.prompts[position]), "group_id": new_id(), "group_size": len(seeds)}
+    for play in plays:
+        for name, error in play.outcome.errors.items():
+            env.count_failure(name, error)
+    return join_episodes([play.rows(group) for play in plays])
+
+
+async def _together(jobs: Iterable[Awaitable[None]]) -> None:
+    """Run all, and leave none running. Unlike a TaskGroup, this raises the error itself."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        raise
+
+
+class _Openings:
+    """Renders and tokenises a group's opening once, for all the episodes that share it."""
+
+    def __init__(self, env: Env, policy: Policy) -> None:
+        self._options, self._tokenizer = env.transcript_options, policy.tokenizer
+        self._seen: list[tuple[list[Message], Any, Transcript]] = []
+
+    def start(self, messages: list[Message], tools: Any) -> Transcript:
+        for seen_messages, seen_tools, transcript in self._seen:
+            if seen_messages == messages and seen_tools == tools:
+                return transcript.branch()
+        self._seen.append((messages, tools, Transcript(self._tokenizer, messages, tools, **self._options)))
+        return self._seen[-1][2].branch()
+
+
+class _EpisodeFailed(Exception):
+    """Users' code raised, and the error has been recorded."""
+
+
+class _Play:
+    """One episode under way."""
+
+    def __init__(self, env: Env, policy: Policy, prompt: Prompt, seed: int) -> None:
+        self._env, self._policy, self._prompt, self._seed = env, policy, prompt, seed
+        self._context = min(policy.context_length, env.limits.context or policy.context_length)
+        self._sampled = self._room = 0
+        self._last: Reply | None = None
+        self._finish = Finish.UNKNOWN
+        self.transcript: Transcript | None = None
+        self.outcome = Outcome(prompt.info)
+
+    async def run(self, openings: _Openings) -> None:
+        episode = self._env.episode()
+        deadline = asyncio.timeout(self._env.limits.seconds)
+        try:
+            async with deadline:
+                self._finish = await self._converse(episode, openings)
+        except _EpisodeFailed:
+            self._finish = Finish.ERROR
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            self._finish = Finish.TIME
+        finally:
+            await self._close(episode)
+        if self.transcript is not None and self.outcome.replies and not self.outcome.errors:
+            self.outcome.messages = self.transcript.messages[: self.outcome.replies[-1] + 1]
+            with stage("reward"):
+                await self._env.rubric.score_episode(self.outcome)
+
+    async def _converse(self, episode: Any, openings: _Openings) -> Finish:
+        limits, outcome = self._env.limits, self.outcome
+        messages = await self._guarded(episode.reset, self._prompt, opening_messages)
+        tools = getattr(episode, "tools", None) or self._prompt.tools
+        self.transcript = transcript = openings.start(messages, tools)
+        while len(prompt_ids := transcript.prompt_ids) < self._context:
+            self._last = reply = await self._generate(prompt_ids)
+            message = transcript.add_reply(
+                reply.ids, reply.log_probs, versions=reply.versions, finish=self._why(reply)
+            )
+            outcome.add_turn(len(transcript) - 1)
+            messages, reward, done = await self._guarded(episode.step, message, unpack_step)
+            outcome.add("step", reward, turn=-1)
+            if done:
+                return self._why(reply)
+            if self._sampled >= (limits.tokens or inf):
+                return Finish.LENGTH
+            if len(outcome.replies) == limits.turns:
+                return Finish.TURNS
+            transcript.add_messages(messages)
+        return Finish.CONTEXT
+
+    async def _generate(self, prompt_ids: list[int]) -> Reply:
+        self._room = self._context - len(prompt_ids)
+        cap = min(self._room, (self._env.limits.tokens or self._room + self._sampled) - self._sampled)
+        seed = xxhash.xxh3_64_intdigest(b"turn %d" % len(self.outcome.replies), seed=self._seed) >> 1
+        with stage("generate") as span:
+            reply = await self._policy.generate(Request(prompt_ids, seed, cap))
+            span.tokens = len(reply.ids)
+        self._sampled += len(reply.ids)
+        return reply
+
+    def _why(self, reply: Reply) -> Finish:
+        """The policy knows the room in the context only as a cap on tokens."""
+        return (
+            Finish.CONTEXT if reply.finish is Finish.LENGTH and len(reply.ids) >= self._room else reply.finish
+        )
+
+    async def _guarded(self, method: Any, argument: Any, check: Any) -> Any:
+        try:
+            with stage("env"):
+                return check(await call(method, argument))
+        except Exception as error:
+            self.outcome.errors["episode"] = error
+            raise _EpisodeFailed from error
+
+    async def _close(self, episode: Any) -> None:
+        if hasattr(episode, "close"):
+            try:
+                await call(episode.close)
+            except Exception as error:
+                self.outcome.errors.setdefault("episode", error)
+
+    def rows(self, group: dict[str, Any]) -> EpisodeRows:
+        outcome = self.outcome
+        if self.transcript is None:  # it keeps its place in the group, with a row that has nothing to train
+            rows = EpisodeRows(
+                [[Piece("", [self._policy.tokenizer.eos_token_id or 0])]], {"episode_id": new_id()}
+            )
+        else:
+            rows = self.transcript.episode_rows(() if outcome.errors else outcome.turn_rewards)
+        if self._last is None:
+            rows.rows = [_clipped(rows.rows[0], self._context)]
+        else:
+            rows.fields |= self._last.sampled_from._asdict()
+            rows.fields |= {
+                f"log_prob_{name}": value for name, value in self._last.log_probs_of._asdict().items()
+            }
+        reward = nan if outcome.total is None or outcome.errors else outcome.total
+        rows.fields |= group | {"parent_id": -1, "finish": self._finish, "reward": reward}
+        rows.info = json.loads(plain_json(outcome.info))
+        if self._env.rubric.shows_parts(outcome):
+            rows.info["reward_parts"] = outcome.parts
+        if outcome.errors:
+            rows.info["errors"] = {name: describe(error) for name, error in outcome.errors.items()}
+        return rows
+
+
+def _clipped(pieces: Sequence[Piece], room: int) -> list[Piece]:
+    """A prompt that got no reply, cut so that it fits wherever the other rows do."""
+    clipped = []
+    for piece in pieces:
+        if room > 0:
+            clipped.append(piece._replace(ids=piece.ids[:room]))
+        room -= len(piece.ids)
+    return clipped

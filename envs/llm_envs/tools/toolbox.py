@@ -1,0 +1,119 @@
+"""Running a reply's tool calls. Whatever goes wrong becomes a message, from which the model can learn."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from llm_data.chat.messages import Message, Schema
+from llm_data.extras import require
+from llm_envs.calling import call, describe
+
+_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "null": (type(None),),
+}
+
+
+class _BadCall(Exception):
+    """The model's mistake, in words for the model."""
+
+
+class Toolbox:
+    """Functions with type hints and Google-style docstrings, sync or async.
+
+    Args:
+        functions: the tools, known to the model by their names.
+        seconds: the deadline of one call. An async tool is then cancelled; a sync one cannot be, and is left
+            to finish in its thread.
+        max_chars: results are cut to this length, and say so.
+    """
+
+    def __init__(
+        self, functions: Sequence[Callable[..., Any]], *, seconds: float = 30.0, max_chars: int = 16_000
+    ) -> None:
+        if not seconds > 0 or max_chars < 1:
+            raise ValueError(f"seconds and max_chars must be positive, got {seconds} and {max_chars}")
+        self.schemas: list[Schema] = [_schema(function) for function in functions]
+        self._seconds, self._max_chars = seconds, max_chars
+        self._tools: dict[str, tuple[Callable[..., Any], Schema]] = {}
+        for function, schema in zip(functions, self.schemas, strict=True):
+            name = schema["function"]["name"]
+            if name in self._tools:
+                raise ValueError(f"Two tools are named {name!r}")
+            self._tools[name] = function, schema["function"]["parameters"]
+
+    async def run(self, calls: Sequence[Mapping[str, Any]]) -> list[Message]:
+        """Run a message's ``tool_calls`` at once, and give one tool message for each, in their order."""
+        if len(calls) == 1:
+            return [await self._answer(calls[0])]
+        return await asyncio.gather(*map(self._answer, calls))
+
+    async def _answer(self, tool_call: Mapping[str, Any]) -> Message:
+        name, arguments = tool_call["function"]["name"], tool_call["function"]["arguments"]
+        deadline = asyncio.timeout(self._seconds)
+        try:
+            function, arguments = self._checked(name, arguments)
+            async with deadline:
+                result = await call(function, **arguments)
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except _BadCall as error:
+            text = f"Error: {error}"
+        except Exception as error:
+            late = f"{name} did not finish in {self._seconds:g} seconds."
+            text = f"Error: {late if deadline.expired() else describe(error)}"
+        if len(text) > self._max_chars:
+            text = f"{text[: self._max_chars]}\n[{len(text) - self._max_chars} more characters were cut]"
+        # File names and process output can hold lone surrogates, which no tokenizer takes.
+        message = {"role": "tool", "name": name, "content": text.encode(errors="replace").decode()}
+        return message | ({"tool_call_id": tool_call["id"]} if "id" in tool_call else {})
+
+    def _checked(self, name: str, arguments: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+        if not isinstance(arguments, dict) and (not name or name in self._tools):
+            raise _BadCall(f"the call is cut off or malformed, so it was not run: {arguments!s:.200}")
+        if name not in self._tools:
+            raise _BadCall(f"there is no tool named {name!r}. The tools are: {', '.join(self._tools)}.")
+        function, parameters = self._tools[name]
+        properties = parameters["properties"]
+        if unknown := [key for key in arguments if key not in properties]:
+            raise _BadCall(f"{name} has no argument {unknown[0]!r}. It takes: {', '.join(properties)}.")
+        if missing := [key for key in parameters.get("required", ()) if key not in arguments]:
+            raise _BadCall(f"{name} needs the argument {missing[0]!r}.")
+        for key, value in arguments.items():
+            if not _fits(value, properties[key]):
+                expected = {word: rule for word, rule in properties[key].items() if word != "description"}
+                raise _BadCall(f"{key!r} must fit {json.dumps(expected)}, but is {json.dumps(value):.200}.")
+        return function, arguments
+
+
+def _schema(function: Callable[..., Any]) -> Schema:
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        raise TypeError(f"A tool is a function or a method, not {function!r:.80}")
+    helpers = require("transformers.utils.chat_template_utils", "transformers")
+    try:
+        schema: Schema = helpers.get_json_schema(function)
+    except (helpers.DocstringParsingException, helpers.TypeHintParsingException) as error:
+        raise ValueError(
+            f"The tool {function.__name__} needs type hints, and a docstring with an 'Args:' section: {error}"
+        ) from None
+    return schema
+
+
+def _fits(value: Any, schema: Schema) -> bool:
+    """The part of JSON Schema that transformers' helper writes. It calls every type it lacks an object."""
+    if value is None and schema.get("nullable"):
+        return True
+    if "anyOf" in schema:
+        return any(_fits(value, option) for option in schema["anyOf"])
+    if "enum" in schema:
+        return value in schema["enum"]
+    kinds = schema.get("type", "object")
+    kinds = [kinds] if isinstance(kinds, str) else kinds
+    if not any(kind not in _TYPES or type(value) in _TYPES[kind] for kind in kinds):
+        return False
+    return not isinstance(value, list) or all(_fits(item, schema.get("items", {})) for item in value)
