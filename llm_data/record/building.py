@@ -33,7 +33,7 @@ def flat_columns(
     mask = columns["tokens.mask"]
     if tokens.get("log_probs") is None:
         columns["tokens.log_probs"] = columns["tokens.log_probs"].masked_fill(mask, nan)
-    if np.ndim(tokens.get("version")) == 0:
+    if _is_scalar(tokens.get("version")):
         columns["tokens.version"] = columns["tokens.version"].masked_fill(~mask, -1)
 
     if (turns is None) != (turn_offsets is None):
@@ -48,7 +48,7 @@ def flat_columns(
         rows["prompt_length"] = _first_reply(mask, offsets)
     if "episode_id" not in rows:
         rows["episode_id"] = new_ids(count)
-    elif "segment" not in rows and np.ndim(rows["episode_id"]) == 0:
+    elif "segment" not in rows and _is_scalar(rows["episode_id"]):
         rows["segment"] = np.arange(count)
     elif "segment" not in rows:
         rows["segment"] = _order_of_appearance(coerce(rows["episode_id"], torch.int64, "rows.episode_id"))
@@ -114,13 +114,17 @@ def _check_count(name: str, entries: Any, rows: int) -> None:
 def row_lists(columns: Columns) -> dict[str, list[Any]]:
     """The inverse of ``Trajectories.from_lists``."""
     spans = list(itertools.pairwise(columns["offsets"].tolist()))
-    lists = {}
+    lists: dict[str, list[Any]] = {}
     for name in ("ids", "mask", "log_probs"):
         flat = columns[f"tokens.{name}"].tolist()
         lists[name] = [flat[start:stop] for start, stop in spans]
     lists["reward"] = [None if isnan(reward) else reward for reward in columns["rows.reward"].tolist()]
     lists["group"] = columns["rows.group_id"].tolist()
     return lists
+
+
+def _is_scalar(value: Any) -> bool:
+    return not isinstance(value, list) and np.ndim(value) == 0
 
 
 def _part(part: str, given: Fields, size: int) -> Columns:

@@ -94,7 +94,7 @@ def wrap(cls: type[T], entries: dict[str, Any], size: torch.Size, device: torch.
     return instance
 
 
-def plain(entries: dict[str, Any], size: torch.Size, device: torch.device) -> TensorDict:
+def plain(entries: dict[Any, Any], size: torch.Size, device: torch.device) -> TensorDict:
     return TensorDict._new_unsafe(entries, size, device, nested=False)
 
 

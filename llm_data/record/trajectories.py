@@ -17,6 +17,7 @@ The invariants:
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from importlib.metadata import entry_points
 from itertools import accumulate, pairwise
 from os import PathLike
 from pathlib import Path
@@ -73,7 +74,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
 
     def __post_init__(self) -> None:
         self.validate()
-        self.__dict__["_tensordict"] = self._map(lambda key, values: values)._tensordict
+        vars(self).update(vars(self.copy()))  # gives each part its length and its ``extra``
 
     # Making a batch
 
@@ -178,7 +179,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         """Open what ``save`` or ``memmap`` wrote. Nothing is unpickled, and no edit reaches the files."""
         return load_saved(cls, Path(path))._map(lambda key, values: values.as_subclass(Tensor).to(device))
 
-    load_memmap = load
+    load_memmap = load  # type: ignore[assignment]
 
     # Reading it
 
@@ -207,11 +208,11 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "info":
             data, offsets = info_columns(value, len(self)).values()
-            self._tensordict.update({"info_data": data, "info_offsets": offsets})
+            vars(self)["_tensordict"].update({"info_data": data, "info_offsets": offsets})
         elif name.startswith("_"):
             object.__setattr__(self, name, value)
-        elif name not in entries_of(self) and name in self.__expected_keys__:  # during __init__
-            self._tensordict.set(name, value)
+        elif name not in entries_of(self) and name in Trajectories.__annotations__:  # during __init__
+            vars(self)["_tensordict"].set(name, value)
         else:
             raise AttributeError(
                 f"Cannot set {name} on Trajectories. Set a part's field (batch.rows.advantage = ...), "
@@ -262,6 +263,12 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
 
     def __repr__(self) -> str:
         return summarize(self.columns())
+
+    def _repr_html_(self) -> str | None:
+        """The viewer, for notebooks. It is a plugin, because its package is built on this one."""
+        for plugin in entry_points(group="llm_data", name="view"):
+            return str(plugin.load()(self)._repr_html_())
+        return None
 
     def __eq__(self, other: object) -> bool:
         """True if every field is the same, ids included. NaN equals NaN."""

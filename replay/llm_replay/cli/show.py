@@ -1,0 +1,37 @@
+"""``llm-replay show``: print episodes."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+import torch
+
+from llm_replay.cli import _inputs
+from llm_replay.viewer.sampling import summary_of
+from llm_replay.viewer.terminal import episode_texts
+
+
+def add_parser(subparsers: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = subparsers.add_parser("show", help="print episodes in the terminal")
+    _inputs.add_input_arguments(parser)
+    parser.add_argument(
+        "--row", type=int, default=0, help="start at this row's episode; a negative row counts from the newest"
+    )
+    parser.add_argument("-n", "--episodes", type=_inputs.positive, default=5, help="default: %(default)s")
+    return parser
+
+
+def run(args: argparse.Namespace) -> int:
+    tokenizer = _inputs.load_tokenizer(args)
+    with _inputs.open_rollouts(args.path, tokenizer) as source:
+        if not -len(source) <= args.row < len(source):
+            raise ValueError(f"{args.path} has {len(source)} rows, and no row {args.row}")
+        episode = summary_of(source)["rows.episode_id"]
+        wanted = list(dict.fromkeys(episode[args.row :].tolist()))[: args.episodes]
+        rows = torch.isin(episode, torch.tensor(wanted)).nonzero().squeeze(1)
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        print(*episode_texts(source[rows].cpu(), rows.tolist(), tokenizer, colour), sep="\n\n")
+    if tokenizer is None:
+        print("These are ids: pass --tokenizer for text.", file=sys.stderr)
+    return 0

@@ -1,0 +1,103 @@
+"""A batch as plain values, episode by episode: what the page and the terminal both show."""
+
+import json
+from itertools import pairwise
+from math import isnan
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from llm_data.objectives import group_advantages
+from llm_data.record import Finish, Role, Trajectories
+from llm_replay.viewer.text import Speller, printable
+
+MAX_INFO_CHARACTERS = 4000
+
+Plain = dict[str, Any]
+
+
+def episodes_of(
+    batch: Trajectories, row_numbers: list[int], speller: Speller, gap: Tensor | None = None
+) -> list[Plain]:
+    """``row_numbers`` says where each row lies in its source. ``gap`` is the audit's."""
+    advantages = batch.rows.advantage
+    if advantages.isnan().all():
+        advantages = group_advantages(batch, partial=True)
+    fields = {name: batch.rows.get(name).tolist() for name in ("episode_id", "group_id", "reward", "finish")}
+    groups: dict[int, int] = {}
+    episodes: dict[int, Plain] = {}
+    for at, row in enumerate(_rows(batch, speller, gap)):
+        if fields["episode_id"][at] not in episodes:
+            episodes[fields["episode_id"][at]] = {
+                "group": groups.setdefault(fields["group_id"][at], len(groups)),
+                "reward": _number(fields["reward"][at]),
+                "advantage": _number(float(advantages[at])),
+                "info": _info_text(batch.info[at]),
+                "rows": [],
+            }
+        episode = episodes[fields["episode_id"][at]]
+        episode["finish"] = Finish(fields["finish"][at]).name.lower()
+        episode["rows"].append(row | {"number": row_numbers[at]})
+    for episode in episodes.values():
+        episode["rows"].sort(key=lambda row: row["segment"])
+        episode["sampled"] = sum(len(row["logProb"]) for row in episode["rows"])
+        versions = [version for row in episode["rows"] for version in row["version"] if version >= 0]
+        episode["version"] = min(versions, default=None)
+    return list(episodes.values())
+
+
+def _rows(batch: Trajectories, speller: Speller, gap: Tensor | None) -> list[Plain]:
+    """Per-token values are listed for the policy's tokens only; ``runs`` says where those are."""
+    tokens = batch.tokens
+    floats = {"logProb": tokens.log_probs, "gap": gap, "advantage": tokens.extra.get("advantage", None)}
+    arrays = {k: v.detach().double().numpy() for k, v in floats.items() if v is not None and v.ndim == 1}
+    ids, mask, version = tokens.ids.numpy(), tokens.mask.numpy(), tokens.version.numpy()
+    turns = list(zip(*(batch.turns.get(n).tolist() for n in ("role", "start", "stop", "reward")), strict=True))
+    spans = zip(pairwise(batch.offsets.tolist()), pairwise(batch.turn_offsets.tolist()), strict=True)
+    rows = []
+    for segment, ((start, stop), (first, last)) in zip(batch.rows.segment.tolist(), spans, strict=True):
+        sampled = mask[start:stop]
+        row = {name: _rounded(values[start:stop][sampled]) for name, values in arrays.items()}
+        rows.append(
+            {
+                **row,
+                "segment": segment,
+                "version": version[start:stop][sampled].tolist(),
+                "runs": np.flatnonzero(np.diff(sampled, prepend=False, append=False)).reshape(-1, 2).tolist(),
+                "turns": _turns(turns[first:last], ids[start:stop].tolist(), speller),
+            }
+        )
+    return rows
+
+
+def _turns(recorded: list[tuple[int, int, int, float]], ids: list[int], speller: Speller) -> list[Plain]:
+    """Turns that cover the row: each also takes the template's tokens that lie before it."""
+    recorded = recorded or [(Role.OTHER, 0, len(ids), float("nan"))]
+    stops = [stop for _, _, stop, _ in recorded[:-1]] + [len(ids)]
+    following = [role for role, *_ in recorded[1:]] + [None]
+    return [
+        {
+            "role": "context" if role == Role.OTHER else Role(role).name.lower(),
+            "callsTool": role == Role.ASSISTANT and after == Role.TOOL,
+            "start": start,
+            "stop": stop,
+            "reward": _number(reward),
+            "pieces": speller.spell(ids[start:stop]),
+        }
+        for (role, _, _, reward), (start, stop), after in zip(recorded, pairwise([0, *stops]), following, strict=True)
+    ]
+
+
+def _rounded(values: Any) -> list[float | None]:
+    """JSON has no NaN or infinity."""
+    return [_number(value) for value in np.clip(values, -1e30, 1e30).round(5).tolist()]
+
+
+def _number(value: float) -> float | None:
+    return None if isnan(value) else max(-1e30, min(value, 1e30))
+
+
+def _info_text(info: Any) -> str:
+    text = "" if info is None or info == {} else json.dumps(info, ensure_ascii=False)
+    return printable(text[:MAX_INFO_CHARACTERS]) + " ..." * (len(text) > MAX_INFO_CHARACTERS)

@@ -1,0 +1,101 @@
+"""One self-contained HTML page."""
+
+import base64
+import hashlib
+import html
+import json
+import os
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from llm_data.auditing import Finding, audit
+from llm_replay.viewer.episodes import episodes_of
+from llm_replay.viewer.sampling import choose_rows, summary_of
+from llm_replay.viewer.text import Speller, printable
+from llm_replay.viewer.trends import trends
+
+MAX_EPISODES = 1000
+MAX_TOKENS = 1_000_000
+_SCRIPTS = ("dom.js", "charts.js", "colours.js", "conversation.js", "episodes.js", "findings.js", "main.js")
+
+
+@dataclass(frozen=True)
+class Page:
+    """The viewer's page. A notebook shows it, and ``save`` writes it."""
+
+    html: str = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.html, encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        return (
+            f'<iframe sandbox="allow-scripts" title="Rollouts" srcdoc="{html.escape(self.html)}" '
+            'style="width:100%;height:720px;border:0"></iframe>'
+        )
+
+
+def view(
+    source: Any,
+    tokenizer: Any = None,
+    model: Any = None,
+    *,
+    title: str = "Rollouts",
+    max_episodes: int = MAX_EPISODES,
+    max_tokens: int = MAX_TOKENS,
+) -> Page:
+    """A page of charts, audit findings and conversations.
+
+    Args:
+        source: ``Trajectories``, or a replay buffer that holds them.
+        tokenizer: turns ids into text. Without one, the page shows ids.
+        model: adds the audit's checks of log-probs, and the gap between sampler and trainer on each token.
+        max_episodes: past this, or past ``max_tokens``, the page holds a random sample of whole groups and
+            says so. The charts still cover every episode.
+    """
+    if not len(source):
+        raise ValueError("There is nothing to view: the source has no rows")
+    summary = summary_of(source)
+    rows = choose_rows(summary, max_episodes, max_tokens)
+    batch, numbers, speller = source[rows].cpu(), rows.tolist(), Speller(tokenizer)
+    report = audit(batch, model=model, tokenizer=tokenizer)
+    data = {
+        "trends": trends(summary),
+        "episodes": episodes_of(batch, numbers, speller, report.gap),
+        "pieces": speller.pieces,
+        "hasText": tokenizer is not None,
+        "findings": [_located(finding, numbers) for finding in report.findings],
+        "remarks": [_located(remark, numbers) for remark in report.remarks],
+        "skipped": report.skipped,
+    }
+    return Page(_render(printable(title), data))
+
+
+def _located(finding: Finding, numbers: list[int]) -> dict[str, Any]:
+    """The finding, with its places as [row of the source, start, stop]."""
+    places = finding.tokens or [(row, 0, 0) for row in finding.rows]
+    return {
+        "fault": finding.fault,
+        "evidence": printable(finding.evidence),
+        "remedy": finding.remedy,
+        "places": [(numbers[row], start, stop) for row, start, stop in places],
+    }
+
+
+def _render(title: str, data: dict[str, Any]) -> str:
+    script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
+    return Template(_asset("page.html")).substitute(
+        title=html.escape(title),
+        style=_asset("page.css"),
+        script=script,
+        # The page's policy runs this one script and loads nothing, whatever a message holds.
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    )
+
+
+def _asset(name: str) -> str:
+    return (files("llm_replay.viewer") / "assets" / name).read_text(encoding="utf-8")

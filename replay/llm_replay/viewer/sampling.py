@@ -1,0 +1,50 @@
+"""Which rows of a large source to read, decided without decoding its tokens."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from llm_data.kernels.ragged import row_index
+from llm_data.record import Trajectories
+
+Summary = dict[str, Tensor]
+"""One value a row: every "rows.*" column, "lengths", "version" (the oldest) and "newest_version"."""
+
+
+def summary_of(source: Any) -> Summary:
+    """The summary of a batch or of a replay buffer."""
+    if not isinstance(source, Trajectories):
+        return {key: values.cpu() for key, values in source.summary().items()}
+    batch = source.cpu()
+    known = batch.tokens.mask & (batch.tokens.version >= 0)
+    rows, versions = row_index(batch.offsets, len(known))[known], batch.tokens.version[known]
+    summary = {key: values for key, values in batch.columns().items() if key.startswith("rows.")}
+    for key, pick in (("version", "amin"), ("newest_version", "amax")):
+        unknown = versions.new_full((len(batch),), -1)
+        summary[key] = unknown.scatter_reduce(0, rows, versions, pick, include_self=False)
+    return summary | {"lengths": batch.lengths}
+
+
+def choose_rows(summary: Summary, max_episodes: int, max_tokens: int) -> Tensor:
+    """The rows of groups drawn at random until a limit is met, in their order. The same every time.
+
+    Groups stay whole, unless the first is past a limit by itself. At least one episode is chosen.
+    """
+    _, first, episode = np.unique(summary["rows.episode_id"].numpy(), return_index=True, return_inverse=True)
+    group = _in_order_of_appearance(summary["rows.group_id"].numpy())[first]
+    rank = np.random.default_rng(0).permutation(len(summary["lengths"]))[group]
+    order = np.lexsort((first, rank))
+    tokens = np.bincount(episode, weights=summary["lengths"].numpy())[order].cumsum()
+    count = max(1, min(max_episodes, int(np.searchsorted(tokens, max_tokens, side="right"))))
+    if count < len(order):  # step back to where the group that was cut begins
+        count = int(np.searchsorted(rank[order], rank[order[count]])) or count
+    return torch.from_numpy(np.flatnonzero(np.isin(episode, order[:count])))
+
+
+def _in_order_of_appearance(ids: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Replace each id with the row where it first appears."""
+    _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
+    return first[inverse]
