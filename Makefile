@@ -1,6 +1,6 @@
 # Every target installs what it needs into .venv.
 PYTHON ?= python3
-REF ?= HEAD
+REF ?= $(BASE)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --quiet --compile-bytecode -c constraints.txt
 
@@ -31,7 +31,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/pytest benchmarks --benchmark-against $(REF) $(ARGS)
+	BASE=$(REF) bash scripts/gate.sh $(ARGS)
 
 bench-peers: .venv/.dev
 	bash scripts/torchrl_env.sh

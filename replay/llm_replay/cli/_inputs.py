@@ -1,0 +1,74 @@
+"""What the commands that read rollouts have in common: a path, a tokenizer and a model."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from llm_data.chat import tokenize_chats
+from llm_data.extras import require
+from llm_data.files import read_chats
+from llm_data.record import Trajectories
+from llm_replay.buffer import ReplayBuffer
+
+
+def positive(text: str) -> int:
+    """An argparse type."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path", type=Path, help="a store, a saved batch, an exported Parquet or Arrow file, or a file of chats"
+    )
+    parser.add_argument("--tokenizer", help="a name or a folder (default: the model's, or PATH/tokenizer)")
+    parser.add_argument("--chat-template", type=Path, help="a Jinja file to use in place of the tokenizer's")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="the policy, as a name or a folder, to compare log-probs with")
+    parser.add_argument("--device", default="cpu", help="where the model runs (default: %(default)s)")
+
+
+def load_tokenizer(args: argparse.Namespace) -> Any:
+    """The tokenizer that the arguments name, or None."""
+    beside = args.path / "tokenizer"
+    name = args.tokenizer or getattr(args, "model", None) or (beside if beside.is_dir() else None)
+    if name is None:
+        return None
+    auto = require("transformers", "transformers").AutoTokenizer
+    tokenizer = auto.from_pretrained(name, trust_remote_code=False)
+    if args.chat_template:
+        tokenizer.chat_template = args.chat_template.read_text(encoding="utf-8-sig")
+    return tokenizer
+
+
+def load_model(args: argparse.Namespace) -> Any:
+    """The model that the arguments name, in float32, or None."""
+    if args.model is None:
+        return None
+    auto = require("transformers", "transformers").AutoModelForCausalLM
+    model = auto.from_pretrained(args.model, dtype="float32", use_safetensors=True, trust_remote_code=False)
+    return model.to(args.device).eval()
+
+
+@contextmanager
+def open_rollouts(path: Path, tokenizer: Any) -> Iterator[Any]:
+    """A read-only buffer or a batch. Both have ``len``, and give a batch when indexed."""
+    if path.is_dir() and not (path / "meta.json").exists():
+        with ReplayBuffer.open(path, readonly=True) as buffer:
+            if len(buffer) and not isinstance(buffer[:1], Trajectories):
+                raise ValueError(f"{path} holds fixed-shape TensorDicts, not Trajectories")
+            yield buffer
+    else:
+        yield Trajectories.load(path) if path.is_dir() else _read_file(path, tokenizer)
+
+
+def _read_file(path: Path, tokenizer: Any) -> Trajectories:
+    chats = read_chats(path)
+    if tokenizer is None:
+        raise ValueError(f"{path} is read as a file of chats, which needs --tokenizer")
+    return tokenize_chats(chats, tokenizer)
