@@ -1,0 +1,27 @@
+"""Replay buffers for Trajectories and TensorDicts: compact, crash-safe and fast."""
+
+from llm_replay.buffer import ReplayBuffer, Sample
+from llm_replay.errors import DamagedStore, NotEnoughRows, StoreLocked
+from llm_replay.limiter import RateLimiter
+from llm_replay.samplers.prioritized import PrioritizedSampler
+from llm_replay.samplers.slices import SliceSampler
+from llm_replay.samplers.uniform import EpochSampler, GroupSampler, UniformSampler
+from llm_replay.storages.in_memory import LazyTensorStorage, ListStorage
+from llm_replay.storages.memmap import LazyMemmapStorage
+
+__all__ = [
+    "DamagedStore",
+    "EpochSampler",
+    "GroupSampler",
+    "LazyMemmapStorage",
+    "LazyTensorStorage",
+    "ListStorage",
+    "NotEnoughRows",
+    "PrioritizedSampler",
+    "RateLimiter",
+    "ReplayBuffer",
+    "Sample",
+    "SliceSampler",
+    "StoreLocked",
+    "UniformSampler",
+]

@@ -1,0 +1,32 @@
+"""``llm-replay verify``: check every row, and salvage the intact ones."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from llm_replay.disk.inspection import inspect, salvage
+
+
+def add_parser(subparsers: Any) -> Any:
+    parser = subparsers.add_parser(
+        "verify", help="check every row of a store, and exit with 1 if any file is damaged"
+    )
+    parser.add_argument("path", type=Path, help="the folder of a store or checkpoint, which is never changed")
+    parser.add_argument("--salvage", type=Path, metavar="NEW", help="write the intact rows to a new store")
+    return parser
+
+
+def run(args: argparse.Namespace) -> int:
+    found = inspect(args.path)
+    for problem in found.problems:
+        print(problem)
+    if found.manifest:
+        print(
+            f"{found.intact_rows:,} of {found.manifest.tail - found.manifest.commit.head:,} rows are intact"
+        )
+    else:
+        print(f"{found.intact_rows:,} rows are intact. Without the manifest, that may count evicted ones.")
+    if args.salvage:
+        salvage(found, args.salvage)
+        print(f"Wrote {found.intact_rows:,} rows to {args.salvage}")
+    return int(bool(found.problems))

@@ -1,0 +1,1 @@
+"""Stores and checkpoints on disk. docs/format.md specifies them."""

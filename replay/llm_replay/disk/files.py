@@ -1,0 +1,73 @@
+"""The system calls that a store rests on."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from llm_replay.errors import StoreLocked
+
+
+def write_at(descriptor: int, data: Any, offset: int) -> None:
+    """Write all of ``data``. The system may take a part at a time, and does as a disk fills."""
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written
+
+
+def sync(path: Path) -> None:
+    """Make a file, or a folder's list of names, survive a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def lock(folder: Path) -> filelock.BaseFileLock:
+    """Become the folder's only writer. The system lets go of the lock when the process dies."""
+    held = filelock.FileLock(folder / "lock", thread_local=False)
+    try:
+        held.acquire(blocking=False)
+    except filelock.Timeout:
+        raise StoreLocked(
+            f"{folder} already has a writer. Close it, or read with ReplayBuffer.open(path, readonly=True)."
+        ) from None
+    return held
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+class Mapping:
+    """A read-only map of ``size`` bytes of a file that may not have grown that far yet.
+
+    Python's mmap stops at the file's end, so it would need mapping anew, cold, after each write.
+    """
+
+    def __init__(self, path: Path, size: int) -> None:
+        with contextlib.ExitStack() as cleanup:
+            self._descriptor = os.open(path, os.O_RDONLY)
+            cleanup.callback(os.close, self._descriptor)
+            self.address: int = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, self._descriptor, 0)
+            if self.address == -1:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+            cleanup.callback(_libc().munmap, self.address, size)
+            self.close = weakref.finalize(self, cleanup.pop_all().close)
+            self.close.atexit = False  # A daemon thread may still be reading.
+
+    def file_size(self) -> int:
+        return os.lseek(self._descriptor, 0, os.SEEK_END)

@@ -1,0 +1,19 @@
+"""The errors that callers may want to tell apart."""
+
+from pathlib import Path
+
+
+class NotEnoughRows(ValueError):
+    """The buffer holds too few eligible rows or groups for the batch that was asked for."""
+
+
+class StoreLocked(OSError):
+    """Another buffer is writing to the store."""
+
+
+class DamagedStore(OSError):
+    """A file of a store or checkpoint is not what was committed. The message names it."""
+
+
+def damaged(file: Path, fault: str) -> DamagedStore:
+    return DamagedStore(f"{file} is damaged: {fault}. `llm-replay verify` can salvage the intact rows.")

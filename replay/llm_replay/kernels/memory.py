@@ -1,0 +1,73 @@
+"""Memory access by address, for kernels.
+
+A sampled batch comes from many files or allocations and goes to many tensors. Addresses let one call reach
+them all. Nothing here checks bounds or assumes alignment.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def helper(function: F) -> F:
+    """Let kernels call ``function``. It allocates nothing, so it is spared the counting of references."""
+    register_jitable(_nrt=False, forceinline=True)(function)
+    return function
+
+
+def _pointer(context: Any, builder: Any, item: Any, address: Any, position: Any) -> Any:
+    return builder.gep(builder.inttoptr(address, context.get_data_type(item).as_pointer()), [position])
+
+
+def _load(_: Any, dtype: Any, address: Any, position: Any) -> Any:
+    item = dtype.instance_type
+    result = item if item.bitwidth == 64 else types.int64  # numba mixes signed and unsigned into floats
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        value = builder.load(_pointer(context, builder, item, args[1], args[2]), align=1)
+        return context.cast(builder, value, item, result)
+
+    return result(dtype, types.int64, types.int64), generate
+
+
+def _store(_: Any, dtype: Any, address: Any, position: Any, value: Any) -> Any:
+    item = dtype.instance_type
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        converted = context.cast(builder, args[3], value, item)
+        builder.store(converted, _pointer(context, builder, item, args[1], args[2]), align=1)
+
+    return types.void(dtype, types.int64, types.int64, value), generate
+
+
+def _copy(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        to, start = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+load: Callable[[type, int, int], Any] = intrinsic(_load)
+"""``load(dtype, address, i)``: item i of the array at ``address``."""
+store: Callable[[type, int, int, Any], None] = intrinsic(_store)
+"""``store(dtype, address, i, value)``: set item i of the array at ``address``."""
+copy: Callable[[int, int, int], None] = intrinsic(_copy)
+"""``copy(target, source, size)``: C's memcpy."""
+
+
+@helper
+def fill(dtype: type, address: int, count: int, value: Any) -> None:
+    for i in range(count):
+        store(dtype, address, i, value)
+
+
+@helper
+def address_of(array: Any) -> Any:
+    return np.int64(array.ctypes.data)

@@ -1,0 +1,123 @@
+"""A sum tree over a ring of keys, and the draw from it.
+
+A tree of n leaves is an array of 2n, with the root at 1 and key k at leaf ``n + k % n``. A node is always
+recomputed from its children, so rounding never builds up, and a weight put back restores the tree exactly.
+"""
+
+import numpy as np
+from numpy import uint64
+from numpy.typing import NDArray
+
+from llm_data.kernels.jit import kernel
+from llm_replay.kernels.memory import helper
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+@kernel
+def assign(tree: Floats, slots: Ints, values: Floats, minimum: bool) -> None:
+    """Set leaves, in a tree of sums or of minima. Neighbours share the work of updating their ancestors."""
+    nodes = slots + len(tree) // 2
+    for i in range(len(nodes)):
+        tree[nodes[i]] = values[i]
+    count = len(nodes)
+    while count and nodes[0] > 1:
+        kept = 0
+        for i in range(count):
+            node = nodes[i] >> 1
+            if kept == 0 or nodes[kept - 1] != node:
+                left, right = tree[2 * node], tree[2 * node + 1]
+                tree[node] = min(left, right) if minimum else left + right
+                nodes[kept] = node
+                kept += 1
+        count = kept
+
+
+@helper
+def _set(tree: Floats, slot: int, value: float) -> None:
+    node = len(tree) // 2 + slot
+    tree[node] = value
+    while node > 1:
+        node >>= 1
+        tree[node] = tree[2 * node] + tree[2 * node + 1]
+
+
+@helper
+def find(tree: Floats, mass: float) -> int:
+    """The slot at which the running sum passes ``mass``. Never one of weight 0, however ``mass`` rounds."""
+    node, leaves = 1, len(tree) // 2
+    while node < leaves:
+        left = tree[uint64(2 * node)]
+        right = (mass >= left) & (tree[uint64(2 * node + 1)] > 0)
+        mass -= left * right
+        node = 2 * node + right
+    return node - leaves
+
+
+@helper
+def _random(state: uint64) -> tuple[uint64, float]:
+    """SplitMix64. Its state is one number, so a draw is easy to save, and to take back."""
+    state += uint64(0x9E3779B97F4A7C15)
+    bits = (state ^ (state >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
+    return state, float(np.int64((bits ^ (bits >> uint64(31))) >> uint64(11))) * 2.0**-53
+
+
+@kernel
+def draw(
+    tree: Floats,
+    uses: NDArray[np.int32],
+    rules: tuple[bool, int, int],
+    rows: tuple[int, NDArray[np.int32], Ints],
+    budget: tuple[int, int, int],
+    start: tuple[int, int],
+) -> tuple[Ints, int, int]:
+    """Draw keys until the budget or the eligible keys run out, and leave ``tree`` and ``uses`` as they were.
+
+    Args:
+        tree: the weights; if it is empty, every row has the same.
+        rules: whether keys must be distinct, the most uses (0 for no limit), and the rows that one key
+            stands for (0 for its group).
+        rows: the oldest key, and from there on each group's rows and the running count of tokens.
+        budget: the most draws, rows and tokens (-1 for any number of tokens).
+        start: the random state, and a key to take first if it is still eligible, or -1.
+
+    Returns:
+        The keys, the random state, and the key that was drawn but did not fit, or -1.
+    """
+    distinct, max_uses, span = rules
+    head, group_rows, tokens_before = rows
+    draws, rows_left, tokens_left = budget
+    state, key, leaves = uint64(start[0]), start[1], len(tree) // 2
+    keys, weights = [0][:0], [0.0][:0]
+    if key < head or (leaves and tree[leaves + (key & (leaves - 1))] == 0):
+        key = -1
+    while (
+        len(keys) < draws and rows_left and tokens_left and (tree[1] > 0 if leaves else len(group_rows) > 0)
+    ):
+        if key < 0:
+            state, fraction = _random(state)
+            if leaves:
+                key = head + ((find(tree, fraction * tree[1]) - head) & (leaves - 1))
+            else:
+                key = head + int(fraction * len(group_rows))
+        size = span if span else group_rows[key - head]
+        tokens = (
+            max(1, tokens_before[key - head + size] - tokens_before[key - head]) if tokens_left > 0 else 0
+        )
+        if size > rows_left or tokens > tokens_left > 0:
+            break
+        rows_left, tokens_left = rows_left - size, tokens_left - tokens
+        keys.append(key)
+        if distinct or max_uses:
+            slot = key & (leaves - 1)
+            weights.append(tree[leaves + slot])
+            uses[slot] += 1
+            if distinct or uses[slot] >= max_uses:
+                _set(tree, slot, 0.0)
+        key = -1
+    for i in range(len(weights)):
+        uses[keys[i] & (leaves - 1)] -= 1
+        _set(tree, keys[i] & (leaves - 1), weights[i])
+    return np.array(keys), int(np.int64(state)), key

@@ -1,0 +1,1 @@
+"""How a buffer chooses rows."""

@@ -1,0 +1,92 @@
+"""Prioritized replay (Schaul et al., 2016)."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_replay.disk.checkpoint import State
+from llm_replay.encoding.index import Ints
+from llm_replay.encoding.shelf import Shelf
+from llm_replay.samplers.base import Floats, Pick, Sampler
+
+_MAX_WEIGHT = 1e280
+"""Far enough below the largest float that no sum of weights overflows."""
+
+
+class PrioritizedSampler(Sampler):
+    """Draws rows with replacement, in proportion to ``priority ** alpha``.
+
+    A new row gets the highest priority given so far, or 1. A row of priority 0 is never drawn.
+
+    Args:
+        alpha: 0 is uniform, and 1 follows the priorities fully.
+        beta: how much of the bias the importance weights undo. It may be changed between draws.
+        max_lag: draw only from groups whose oldest policy token is at most this many versions old.
+        max_uses: draw each row at most this many times.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        *,
+        max_lag: int | None = None,
+        max_uses: int | None = None,
+    ) -> None:
+        if not (0 <= alpha < math.inf and 0 <= beta < math.inf):
+            raise ValueError(f"alpha and beta must be finite and not negative, not {alpha} and {beta}")
+        super().__init__(max_lag=max_lag, max_uses=max_uses)
+        self.alpha, self.beta = float(alpha), float(beta)
+        self._top_weight = 0.0
+
+    def settings(self) -> dict[str, Any]:
+        return {"alpha": self.alpha, "beta": float(self.beta), **super().settings()}
+
+    def update(self, keys: Ints, priorities: Floats) -> None:
+        """Set priorities, or refuse them all. Evicted keys are ignored; of a repeated key, the last counts."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            weights = priorities**self.alpha * (priorities > 0)
+        valid = (priorities >= 0) & (priorities < math.inf) & (weights < _MAX_WEIGHT)
+        if not valid.all():
+            bad = valid.argmin()
+            raise ValueError(
+                f"A priority must be finite and not negative, but key {keys[bad]} got {priorities[bad]}"
+            )
+        unknown = (keys < 0) | (keys >= self._index.tail)
+        if unknown.any():
+            raise ValueError(f"The buffer never gave out the key {keys[unknown][0]}")
+        live = keys >= self._index.head
+        keys, weights = keys[live], weights[live]
+        self._top_weight = float(weights.max(initial=self._top_weight))
+        self._set_weights(keys, weights)
+
+    def importance(self, pick: Pick) -> NDArray[np.float32]:
+        """``(N * p) ** -beta``, divided by the largest that any eligible row has."""
+        ratios: Floats = self._least[1] / self._slots["weight"][pick.keys & self._mask]
+        return (ratios**self.beta).astype(np.float32)
+
+    def state(self) -> State:
+        values, arrays = super().state()
+        return State({**values, "top_weight": self._top_weight}, arrays)
+
+    def load_state(self, shelf: Shelf, state: State) -> None:
+        super().load_state(shelf, state)
+        self._top_weight, self.beta = state.values["top_weight"], state.values["settings"]["beta"]
+
+    def _fixed(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return {**settings, "beta": None}
+
+    def _admit(self, shelf: Shelf, keys: Ints) -> None:
+        self._set_weights(keys, self._top_weight or 1.0)
+
+    def _allocate(self, size: int) -> None:
+        super()._allocate(size)
+        self._least = np.full(2 * size, math.inf)
+
+    def _assign(self, slots: Ints, weights: Floats) -> None:
+        from llm_replay.kernels.tree import assign
+
+        super()._assign(slots, weights)
+        assign(self._least, slots, np.where(weights > 0, weights, math.inf), True)

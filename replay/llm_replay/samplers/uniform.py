@@ -1,0 +1,82 @@
+"""Samplers that favour no row or group."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from llm_replay.encoding.index import Ints
+from llm_replay.encoding.layout import REWARDS_DIFFER, STARTS_GROUP
+from llm_replay.encoding.shelf import Shelf
+from llm_replay.samplers.base import Request, Sampler
+
+
+class UniformSampler(Sampler):
+    """Draws rows with replacement, each as likely as any other. It takes ``max_lag`` and ``max_uses``."""
+
+    @property
+    def _has_weights(self) -> bool:
+        return self.max_lag is not None or self.max_uses is not None
+
+
+class EpochSampler(Sampler):
+    """Draws rows without replacement: each eligible row once, in a random order, and then all again.
+
+    The last batch of an epoch may be short. Rows that arrive during an epoch join it.
+    """
+
+    distinct = True
+    slot_types: ClassVar[dict[str, type]] = {**Sampler.slot_types, "drawn": np.bool_}
+
+    def start_epoch(self, request: Request) -> bool:
+        self._apply_lag(request.version)
+        if self._tree[1] > 0:
+            return False
+        self._slots["drawn"][:] = False
+        self._reweigh(np.arange(self._index.head, self._index.tail))
+        return True
+
+    def _eligible(self, keys: Ints, slots: Ints) -> Any:
+        return super()._eligible(keys, slots) & ~self._slots["drawn"][slots]
+
+    def _is_short(self, request: Request, draws: Ints) -> bool:
+        return False
+
+    def _count(self, draws: Ints, uses: int) -> None:
+        self._slots["drawn"][draws & self._mask] = uses > 0
+        self._slots["uses"][draws & self._mask] += uses
+        self._reweigh(draws)
+
+
+class GroupSampler(Sampler):
+    """Draws whole groups, each as likely as any other, and none twice in a batch.
+
+    Args:
+        max_lag: draw only groups whose oldest policy token is at most this many versions old.
+        max_uses: draw each group at most this many times.
+        skip_equal_rewards: never draw a group without two different rewards. Its advantages would all be 0.
+    """
+
+    distinct = True
+    _unit = "group"
+
+    def __init__(
+        self, *, max_lag: int | None = None, max_uses: int | None = None, skip_equal_rewards: bool = False
+    ) -> None:
+        super().__init__(max_lag=max_lag, max_uses=max_uses)
+        self.skip_equal_rewards = skip_equal_rewards
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "skip_equal_rewards": self.skip_equal_rewards}
+
+    @property
+    def _span(self) -> int:
+        return 0
+
+    def _admit(self, shelf: Shelf, keys: Ints) -> None:
+        flag = REWARDS_DIFFER if self.skip_equal_rewards else STARTS_GROUP
+        self._set_weights(keys, (shelf.index.entries["flags"][keys - shelf.index.head] & flag) > 0)
+
+    def _expand(self, draws: Ints) -> Ints:
+        sizes = self._index.group_rows[draws - self._index.head]
+        ends = sizes.cumsum()
+        return np.repeat(draws - ends + sizes, sizes) + np.arange(ends[-1])
