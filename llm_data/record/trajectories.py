@@ -266,9 +266,8 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
 
     def _repr_html_(self) -> str | None:
         """The viewer, for notebooks. It is a plugin, because its package is built on this one."""
-        for plugin in entry_points(group="llm_data", name="view"):
-            return str(plugin.load()(self)._repr_html_())
-        return None
+        plugin = next(iter(entry_points(group="llm_data", name="view")), None)
+        return str(plugin.load()(self)._repr_html_()) if plugin and self else None
 
     def __eq__(self, other: object) -> bool:
         """True if every field is the same, ids included. NaN equals NaN."""

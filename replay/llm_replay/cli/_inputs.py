@@ -22,9 +22,11 @@ def positive(text: str) -> int:
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", type=Path, help="a store, a saved batch, an exported Parquet or Arrow file, or a file of chats"
+        "path",
+        type=Path,
+        help="a store, a saved batch, an exported Parquet or Arrow file, or a file of chats",
     )
-    parser.add_argument("--tokenizer", help="a name or a folder (default: the model's, or PATH/tokenizer)")
+    parser.add_argument("--tokenizer", help="a name or a folder (default: the model's, if there is one)")
     parser.add_argument("--chat-template", type=Path, help="a Jinja file to use in place of the tokenizer's")
 
 
@@ -35,8 +37,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load_tokenizer(args: argparse.Namespace) -> Any:
     """The tokenizer that the arguments name, or None."""
-    beside = args.path / "tokenizer"
-    name = args.tokenizer or getattr(args, "model", None) or (beside if beside.is_dir() else None)
+    name = args.tokenizer or getattr(args, "model", None)
     if name is None:
         return None
     auto = require("transformers", "transformers").AutoTokenizer

@@ -16,7 +16,10 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = subparsers.add_parser("show", help="print episodes in the terminal")
     _inputs.add_input_arguments(parser)
     parser.add_argument(
-        "--row", type=int, default=0, help="start at this row's episode; a negative row counts from the newest"
+        "--row",
+        type=int,
+        default=0,
+        help="start at this row's episode; a negative row counts from the newest",
     )
     parser.add_argument("-n", "--episodes", type=_inputs.positive, default=5, help="default: %(default)s")
     return parser

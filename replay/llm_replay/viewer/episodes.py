@@ -53,7 +53,9 @@ def _rows(batch: Trajectories, speller: Speller, gap: Tensor | None) -> list[Pla
     floats = {"logProb": tokens.log_probs, "gap": gap, "advantage": tokens.extra.get("advantage", None)}
     arrays = {k: v.detach().double().numpy() for k, v in floats.items() if v is not None and v.ndim == 1}
     ids, mask, version = tokens.ids.numpy(), tokens.mask.numpy(), tokens.version.numpy()
-    turns = list(zip(*(batch.turns.get(n).tolist() for n in ("role", "start", "stop", "reward")), strict=True))
+    turns = list(
+        zip(*(batch.turns.get(n).tolist() for n in ("role", "start", "stop", "reward")), strict=True)
+    )
     spans = zip(pairwise(batch.offsets.tolist()), pairwise(batch.turn_offsets.tolist()), strict=True)
     rows = []
     for segment, ((start, stop), (first, last)) in zip(batch.rows.segment.tolist(), spans, strict=True):
@@ -85,7 +87,9 @@ def _turns(recorded: list[tuple[int, int, int, float]], ids: list[int], speller:
             "reward": _number(reward),
             "pieces": speller.spell(ids[start:stop]),
         }
-        for (role, _, _, reward), (start, stop), after in zip(recorded, pairwise([0, *stops]), following, strict=True)
+        for (role, _, _, reward), (start, stop), after in zip(
+            recorded, pairwise([0, *stops]), following, strict=True
+        )
     ]
 
 

@@ -21,7 +21,9 @@ def episode_texts(batch: Trajectories, row_numbers: list[int], tokenizer: Any, c
             if place:  # its start repeats the conversation, as the template rewrote it
                 first = row["runs"][0][0] if row["runs"] else 0
                 turns = turns[max(0, sum(turn["stop"] <= first for turn in turns) - 1) :]
-                lines.append(f"-- continues in row {row['number']}, after {turns[0]['start']} tokens of context --")
+                lines.append(
+                    f"-- continues in row {row['number']}, after {turns[0]['start']} tokens of context --"
+                )
             for turn in turns:
                 lines.append(f"[{turn['role']}{': tool call' * turn['callsTool']}]")
                 # Indented, so that no message can pass for a heading.
