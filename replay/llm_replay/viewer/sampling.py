@@ -11,7 +11,7 @@ from llm_data.kernels.ragged import row_index
 from llm_data.record import Trajectories
 
 Summary = dict[str, Tensor]
-"""One value a row: every "rows.*" column, "lengths", "version" (the oldest) and "newest_version"."""
+"""One value a row: every "rows.*" column, "lengths", and "version", its oldest token's or -1."""
 
 
 def summary_of(source: Any) -> Summary:
@@ -22,10 +22,10 @@ def summary_of(source: Any) -> Summary:
     known = batch.tokens.mask & (batch.tokens.version >= 0)
     rows, versions = row_index(batch.offsets, len(known))[known], batch.tokens.version[known]
     summary = {key: values for key, values in batch.columns().items() if key.startswith("rows.")}
-    for key, pick in (("version", "amin"), ("newest_version", "amax")):
-        unknown = versions.new_full((len(batch),), -1)
-        summary[key] = unknown.scatter_reduce(0, rows, versions, pick, include_self=False)
-    return summary | {"lengths": batch.lengths}
+    oldest = versions.new_full((len(batch),), -1).scatter_reduce(
+        0, rows, versions, "amin", include_self=False
+    )
+    return summary | {"lengths": batch.lengths, "version": oldest}
 
 
 def choose_rows(summary: Summary, max_episodes: int, max_tokens: int) -> Tensor:

@@ -44,8 +44,8 @@ def _per_episode(summary: Summary) -> tuple[Floats, dict[str, Floats]]:
         "reward": column["reward"][first].astype(float),
         "length": np.bincount(episode, weights=column["lengths"] - column["prompt_length"]).astype(float),
         "truncation": np.where(finish == Finish.UNKNOWN, np.nan, np.isin(finish, _CUT_SHORT)),
-        # How far the episode was behind the newest version seen, when its last row arrived.
-        "lag": np.maximum.accumulate(column["newest_version"])[arrival] - oldest,
+        # How far the episode was behind the newest row so far, when its own last row arrived.
+        "lag": np.maximum.accumulate(column["version"])[arrival] - oldest,
     }
     return np.nan_to_num(oldest, nan=-1), measures
 

@@ -17,7 +17,7 @@ def browser():
 
 @pytest.fixture
 def open_page(browser, tmp_path):
-    """Open HTML from a file, offline. The test fails on any error in the page, or any request that it makes."""
+    """Open HTML from a file, offline. Any error in the page, or any request from it, fails the test."""
     context = browser.new_context(offline=True, viewport={"width": 1400, "height": 900})
     context.set_default_timeout(20_000)
     trouble = []

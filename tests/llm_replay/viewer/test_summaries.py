@@ -33,7 +33,7 @@ def test_trends_count_episodes_not_rows():
             "reward": [0.5, None],
             "length": [3, 2],
             "truncation": [0.5, 0],
-            "lag": [2, 0],
+            "lag": [1.5, 0],
         }
         assert result["overall"]["reward"] == 0.5
 
