@@ -147,7 +147,8 @@ def peak_memory(make: Callable[..., Work], *args: Any) -> int:
         return remote.peak_bytes
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
+    """The peak resident bytes of this process so far."""
     # On Linux, ru_maxrss starts from the peak of the parent process, which would hide a small child's.
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -159,9 +160,9 @@ def _serve(module: str, function: str, args: str) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever the work prints must not be taken for a reply.
     work = getattr(importlib.import_module(module), function)(*json.loads(args))
-    print(json.dumps([0.0, _peak_bytes()]), file=replies, flush=True)
+    print(json.dumps([0.0, peak_bytes()]), file=replies, flush=True)
     for line in sys.stdin:
-        print(json.dumps([_time(work, int(line)), _peak_bytes()]), file=replies, flush=True)
+        print(json.dumps([_time(work, int(line)), peak_bytes()]), file=replies, flush=True)
 
 
 if __name__ == "__main__":
