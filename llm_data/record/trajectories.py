@@ -211,7 +211,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
             vars(self)["_tensordict"].update({"info_data": data, "info_offsets": offsets})
         elif name.startswith("_"):
             object.__setattr__(self, name, value)
-        elif name not in entries_of(self) and name in Trajectories.__annotations__:  # during __init__
+        elif name == "totals" or name in Trajectories.__annotations__.keys() - entries_of(self):  # __init__
             vars(self)["_tensordict"].set(name, value)
         else:
             raise AttributeError(
