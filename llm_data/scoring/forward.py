@@ -33,8 +33,9 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del state[name]
         state.update(before)
+        if not before:
+            del state[name]
 
 
 class Parts:
@@ -43,7 +44,7 @@ class Parts:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.modules = list(model.modules())
-        owners = (m for m in self.modules if hasattr(type(m), "get_output_embeddings"))
+        owners: Iterator[Any] = (m for m in self.modules if hasattr(type(m), "get_output_embeddings"))
         self.core: Any = next(owners, None)
         """The transformers model, or None for any other module."""
         self.head: Any = None if self.core is None else self.core.get_output_embeddings()
@@ -66,7 +67,6 @@ class Parts:
         own_head, own_forward, found = self.head.forward, self.core.forward, []
         output_type = require("transformers.modeling_outputs", "transformers").CausalLMOutput
 
-        @torch.compiler.disable
         def head_forward(hidden: Tensor) -> Tensor:
             # A copy, as FSDP2 cannot hook a view.
             found.extend([head(own_head, _by_slot(hidden, layout))[None].clone(), hidden])
@@ -79,7 +79,8 @@ class Parts:
             result, hidden = found
             return output_type(logits=result, hidden_states=(hidden,))
 
-        with swapped(self.head, "forward", head_forward), swapped(self.core, "forward", core_forward):
+        uncompiled = torch.compiler.disable(head_forward)
+        with swapped(self.head, "forward", uncompiled), swapped(self.core, "forward", core_forward):
             output = self._call(layout)
         return output.logits[0], _by_slot(output.hidden_states[0], layout)
 

@@ -75,7 +75,8 @@ def linear_head(
     hidden = hidden.to(matmul_dtype(weight))
     kept = min(_KEPT, weight.numel()) if torch.is_grad_enabled() else 0
     chosen = choices.part(0, len(hidden), hidden.device)
-    result: Tensor = _LinearHead.apply(hidden, weight, bias, _Chunks(chosen, squash, kept))
+    chunks = _Chunks(chosen, squash, kept)
+    result: Tensor = _LinearHead.apply(hidden, weight, bias, chunks)  # type: ignore[no-untyped-call]
     return result
 
 

@@ -20,7 +20,7 @@ class Layout:
     slots: Tensor
     """The slot of each token that was laid out, row after row."""
     reach: Tensor | None = None
-    """Like ``input_ids``: the length of row that each slot's rotary frequencies are for, where that varies."""
+    """Like ``input_ids``: the row length that each slot's rotary frequencies are for, if that varies."""
     tree: TreeMask | None = None
 
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
-from llm_data.kernels.trie import Indices, Trie, build_trie
+from llm_data.kernels.trie import Indices, build_trie
 from llm_data.objectives.grouping import drawn_episodes, drawn_groups
 from llm_data.objectives.totals import shared_by_ranks, summed_over_ranks, totals_for_rows, totals_of
 from llm_data.scoring.partition import Partition
@@ -24,6 +25,7 @@ def micro_batches(
     max_tokens: int,
     *,
     together: Together = None,
+    share_prefixes: bool = True,
     shard: tuple[int, int] | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> list[Trajectories]:
@@ -38,6 +40,7 @@ def micro_batches(
         max_tokens: The most tokens in a piece, each shared prefix counting once.
         together: Never part the rows of an ``"episode"``, or of a ``"group"``. By default, episodes and
             groups of two stay whole where they fit.
+        share_prefixes: Turn off to count every token, for ``pack`` or a model that shares no prefix.
         shard: ``(rank, ranks)`` where all ranks hold the same batch: return this rank's even share of it,
             with no communication. ``(0, 1)`` ignores the other ranks.
         process_group: The ranks that average their gradients, if not all.
@@ -45,10 +48,10 @@ def micro_batches(
     rank, ranks = shard or (0, 1)
     if max_tokens < 1 or not 0 <= rank < ranks or together not in (None, "episode", "group"):
         raise ValueError(
-            "micro_batches needs max_tokens >= 1, 0 <= rank < ranks, and together None, 'episode' or 'group'; "
+            "micro_batches needs max_tokens >= 1, 0 <= rank < ranks, and together 'episode' or 'group'; "
             f"got max_tokens={max_tokens}, shard={shard}, together={together!r}"
         )
-    order, bounds, partition = _sorted_sets(batch, max_tokens, together)
+    order, bounds, partition = _sets_of(batch, max_tokens, together, share_prefixes).in_order()
     runs, totals = partition.cheapest(max_tokens), totals_of(batch)
     if shard is None and dist.is_available() and dist.is_initialized():
         totals = summed_over_ranks(totals, process_group)
@@ -73,56 +76,65 @@ def _most_on_any_rank(count: int, group: dist.ProcessGroup | None) -> int:
     return int(most)
 
 
-def _sorted_sets(batch: Trajectories, budget: int, together: Together) -> tuple[Indices, Indices, Partition]:
-    """The rows set by set, where each set starts among them, and the cost of cutting between sets."""
-    ids, offsets = batch.tokens.ids.cpu().numpy(), batch.offsets.cpu().numpy()
-    trie = build_trie(ids, offsets)
-    labels, sizes = _sets(batch, ids, offsets, budget, together)
-    # A set takes the place of its first row in the trie's order, and shares what that row shares.
-    names, firsts, which = np.unique(labels[trie.order], return_index=True, return_inverse=True)
-    places = np.sort(firsts)
-    order = trie.order[np.argsort(firsts[which], kind="stable")]
-    by_place = np.argsort(firsts)
-    bounds = np.concatenate([[0], np.cumsum(np.bincount(which)[by_place])])
-    return order, bounds, Partition(sizes[names[by_place]].tolist(), _shared_between(trie, places))
+class _Sets:
+    """The sets of rows that stay together, each labelled by the index of one of its rows."""
 
+    def __init__(self, batch: Trajectories, share_prefixes: bool) -> None:
+        self.ids, self.offsets = batch.tokens.ids.cpu().numpy(), batch.offsets.cpu().numpy()
+        self.lengths, self.share_prefixes = np.diff(self.offsets), share_prefixes
+        self.labels = np.arange(len(batch))
+        self.sizes = self.lengths
+        """[B] The tokens of each row's set."""
 
-def _shared_between(trie: Trie, places: Indices) -> list[int]:
-    """The common prefix of each of these sorted rows with the one before it in ``places``."""
-    if len(places) < 2:
-        return [0] * len(places)
-    return [0, *np.minimum.reduceat(trie.shared[1 : places[-1] + 1], places[:-1]).tolist()]
+    def refuse_over(self, budget: int, subject: str) -> None:
+        if (self.sizes > budget).any():
+            raise ValueError(
+                f"{subject} {self.sizes.argmax()} has {self.sizes.max()} tokens, which is over "
+                f"max_tokens={budget}, and it is never cut. Raise max_tokens, or leave it out."
+            )
 
+    def join(self, wider: Indices, limit: float, wanted: NDArray[np.bool_] | bool = True) -> None:
+        """Take the ``wider`` labels for the ``wanted`` rows, where that gives sets within ``limit``."""
+        if not (wanted & (wider != self.labels)).any():
+            return
+        sizes = np.bincount(wider, self._added_within(wider)).astype(np.int64)[wider]
+        joined = wanted & (sizes <= limit)
+        self.labels, self.sizes = np.where(joined, wider, self.labels), np.where(joined, sizes, self.sizes)
 
-def _sets(
-    batch: Trajectories, ids: Indices, offsets: Indices, budget: int, together: Together
-) -> tuple[Indices, Indices]:
-    """Label the rows that go together with the index of one of them, and give each label's tokens."""
-    labels, sizes = np.arange(len(batch)), np.diff(offsets)
-    _refuse_over(sizes, budget, "Row {}")
-    for kind, drawn in (("episode", drawn_episodes), ("group", drawn_groups)):
-        wider = drawn(batch).cpu().numpy()
-        wanted = np.bincount(wider)[wider] == 2 if kind == "group" and together != kind else wider >= 0
-        if (wider == labels)[wanted].all():
-            continue
-        wider_sizes = _tokens_by_label(ids, offsets, wider)
-        if together == kind:
-            _refuse_over(wider_sizes, budget, f"The {kind} of row {{}}")
-        joined = wanted & (wider_sizes[wider] <= budget)
-        labels, sizes = np.where(joined, wider, labels), np.where(joined, wider_sizes[wider], sizes)
-    return labels, sizes
+    def _added_within(self, labels: Indices) -> Indices:
+        """[B] The tokens that each row adds to the trie of the rows with its label."""
+        added = self.lengths.copy()
+        if self.share_prefixes:
+            trie = build_trie(self.ids + np.repeat(labels << 32, self.lengths), self.offsets)
+            added[trie.order] -= trie.shared
+        return added
 
-
-def _tokens_by_label(ids: Indices, offsets: Indices, labels: Indices) -> Indices:
-    """[B] The tokens of each label's rows, after sharing among themselves."""
-    lengths = np.diff(offsets)
-    trie = build_trie(ids + np.repeat(labels << 32, lengths), offsets)
-    return np.bincount(labels[trie.order], lengths[trie.order] - trie.shared, len(labels)).astype(np.int64)
-
-
-def _refuse_over(sizes: Indices, budget: int, subject: str) -> None:
-    if len(sizes) and sizes.max() > budget:
-        raise ValueError(
-            f"{subject.format(sizes.argmax())} has {sizes.max()} tokens, which is over max_tokens={budget}, "
-            "and it is never cut. Raise max_tokens, or leave it out."
+    def in_order(self) -> tuple[Indices, Indices, Partition]:
+        """The rows set by set, where each set starts among them, and the cost of cutting between sets."""
+        trie = build_trie(self.ids, self.offsets)
+        # A set takes the place of its first row in the trie's order, and shares what that row shares.
+        _, firsts, which = np.unique(self.labels[trie.order], return_index=True, return_inverse=True)
+        places, counts = np.unique(firsts[which], return_counts=True)
+        shared = np.zeros_like(places)
+        if self.share_prefixes and len(places) > 1:
+            shared[1:] = np.minimum.reduceat(trie.shared[1 : places[-1] + 1], places[:-1])
+        partition = Partition(self.sizes[trie.order[places]].tolist(), shared.tolist())
+        return (
+            trie.order[np.argsort(firsts[which], kind="stable")],
+            np.cumsum(np.append(0, counts)),
+            partition,
         )
+
+
+def _sets_of(batch: Trajectories, budget: int, together: Together, share_prefixes: bool) -> _Sets:
+    sets = _Sets(batch, share_prefixes)
+    sets.refuse_over(budget, "Row")
+    episodes, groups = drawn_episodes(batch).cpu().numpy(), drawn_groups(batch).cpu().numpy()
+    sets.join(episodes, np.inf if together else budget)
+    sets.refuse_over(budget, "The episode of row")
+    if together == "group":
+        sets.join(groups, np.inf)
+        sets.refuse_over(budget, "The group of row")
+    else:
+        sets.join(groups, budget, np.bincount(groups)[groups] == 2)
+    return sets

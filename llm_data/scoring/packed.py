@@ -27,7 +27,7 @@ class Packed:
     max_seqlen: int
 
     def model_inputs(self) -> dict[str, Any]:
-        """Keywords for a transformers model, which keeps rows apart only while it has no cache and no mask."""
+        """Keywords for a transformers model, which keeps rows apart only with no cache and no mask."""
         return {
             "input_ids": self.input_ids,
             "position_ids": self.position_ids,

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from llm_data.scoring.attention.interface import IsolatedTreeMask
+from llm_data.scoring.attention.tree import TreeMask
 from llm_data.scoring.forward import Parts, swapped
 from llm_data.scoring.head import Squash
 from llm_data.scoring.layout import Layout
@@ -106,9 +107,14 @@ def _noting_failure(parts: Parts, complaints: list[str], cost: str) -> Iterator[
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model may fail in any way on an input that it was not written for
-        reason = error if isinstance(error, NotImplementedError) else f"the fast path raised {error!r:.200}"
-        complaints.append(f"it {cost}, because {reason}")
+        complaints.append(f"it {cost}, because {_reason(error)}")
         getattr(parts.model, "reset_iter_state", lambda: None)()  # FSDP2, after an abandoned forward
+
+
+def _reason(error: Exception) -> str:
+    if TreeMask.__name__ in str(error):  # it took our mask for a tensor
+        return "its attention works on the mask by itself"
+    return str(error) if isinstance(error, NotImplementedError) else f"the fast path raised {error!r:.200}"
 
 
 class _Trial:

@@ -21,7 +21,7 @@ from llm_data.timing import stage
 
 @dataclass(frozen=True, slots=True)
 class Scores:
-    """A model's view of a batch, on the batch's device. Slot i describes token i, so nothing needs a shift."""
+    """A model's view of a batch, on the batch's device. Slot i describes token i: nothing needs a shift."""
 
     log_probs: Tensor
     """[T] Each masked token's log-prob at its row's ``log_prob_temperature``; 0 off the mask."""
@@ -30,7 +30,7 @@ class Scores:
     ref_log_probs: Tensor | None = None
     """[T] ``log_probs`` under the reference, with no gradient."""
     hidden: Tensor | None = None
-    """[T, H] The state that predicts each token, so a value head gives the value before it; 0 at a row's start."""
+    """[T, H] The state before each token, for a value head; 0 at a row's start."""
     last_hidden: Tensor | None = None
     """[B, H] The state after each row's last token, for a reward head or a bootstrap value."""
 
@@ -43,7 +43,7 @@ def score(
     hidden: bool = False,
     reference: nn.Module | Callable[[], AbstractContextManager[Any]] | None = None,
 ) -> Scores:
-    """Score ``batch`` as if each row ran alone, computing each shared prefix once. The result is differentiable.
+    """Score ``batch``, differentiably, as if each row ran alone, but computing each shared prefix once.
 
     Args:
         model: A causal language model, bare or wrapped by PEFT, DDP or FSDP2. Pass the outermost wrapper.

@@ -25,7 +25,7 @@ class Targets:
 
 
 def targets_of(batch: Trajectories, words: int) -> Targets:
-    """Find the masked tokens, on the CPU, and refuse those that a full softmax over ``words`` cannot score."""
+    """Find the masked tokens, on the CPU, and refuse those that a softmax over ``words`` cannot score."""
     ids, offsets, rows = batch.tokens.ids.cpu(), batch.offsets.cpu(), batch.rows
     index = batch.tokens.mask.cpu().nonzero()[:, 0]
     row = torch.searchsorted(offsets, index, right=True) - 1

@@ -33,7 +33,8 @@ def supports(query: Tensor, value: Tensor, mask: TreeMask, options: Options) -> 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, options: Options) -> Tensor:
     """Take [1, heads, N, D] and give [1, N, heads, D]."""
     inputs = [x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value)]
-    output: Tensor = _Attention.apply(*inputs, mask.plan(_blocks, query.dtype), options.scale)
+    blocks = mask.plan(_blocks, query.dtype)
+    output: Tensor = _Attention.apply(*inputs, blocks, options.scale)  # type: ignore[no-untyped-call]
     return output
 
 

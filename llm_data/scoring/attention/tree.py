@@ -57,6 +57,6 @@ class TreeMask:
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
-            f"The tree's mask reached {function.__name__}, which needs a tensor. If this is in backward, "
+            f"A TreeMask reached {function.__name__}, which needs a tensor. If this is in backward, "
             "turn on checkpointing through the model's own method, or torch's checkpoint_wrapper."
         )

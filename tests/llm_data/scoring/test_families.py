@@ -51,7 +51,7 @@ PADDED = {
         {"layer_types": ["full_attention", "conv"], "initializer_range": 1e-3},
         "outside",
     ),
-    "own attention": ("bloom", {}, "because"),
+    "own attention": ("bloom", {}, "mask by itself"),
     "counts positions": ("llama4_text", {"moe_layers": [], "no_rope_layers": [1, 0]}, "counts positions"),
 }
 

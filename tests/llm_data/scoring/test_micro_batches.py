@@ -50,6 +50,11 @@ def test_the_budget_counts_a_shared_prefix_once():
     assert len(batch.micro_batches(5 + 3 * 80 - 1)) == 2
 
 
+def test_without_sharing_every_token_counts():
+    pieces = grouped(3).micro_batches(4 * 55, share_prefixes=False, together="group")
+    assert [len(piece.tokens.ids) for piece in pieces] == [4 * 55] * 3
+
+
 def test_cuts_fall_between_groups_even_where_more_rows_would_fit():
     pieces = grouped(3).micro_batches(150)
     assert sorted(numbers(pieces)) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]

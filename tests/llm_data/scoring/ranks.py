@@ -1,0 +1,88 @@
+"""One of two ranks on gloo. Run with ``RANK FOLDER``, it saves the gradient of each case there."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from llm_data.objectives.policy import policy_loss
+from llm_data.scoring import score
+from tests.llm_data.scoring.models import flat_gradient, forest, tiny_model
+
+
+def rollouts():
+    batch = forest()
+    batch.tokens.log_probs = score(tiny_model(seed=1), batch).log_probs.detach()
+    batch.rows.advantage = torch.linspace(-1, 1, len(batch))
+    return batch
+
+
+def train(model, pieces, reduction):
+    for micro in pieces:
+        policy_loss(score(model, micro), micro, reduction=reduction).loss.backward()
+    return flat_gradient(model)
+
+
+def fsdp(model, *units):
+    mesh = init_device_mesh("cpu", (2,))
+    for unit in (*units, model):
+        fully_shard(unit, mesh=mesh)
+    return model
+
+
+def fsdp_layers(model):
+    return fsdp(model, *model.model.layers)
+
+
+def fsdp_with_checkpointing_and_a_sharded_head(model):
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    return fsdp(model, *model.model.layers, model.lm_head)
+
+
+def own_rows(batch, rank):
+    """Rank 1 has one row, so it needs empty pieces to keep up."""
+    return (batch[1:], batch[:1])[rank].micro_batches(48)
+
+
+def a_share(batch, rank):
+    return batch.micro_batches(48, shard=(rank, 2))
+
+
+CASES = {
+    "ddp": ("llama", DistributedDataParallel, own_rows, "token_mean"),
+    "ddp by episode": ("llama", DistributedDataParallel, own_rows, "episode_mean"),
+    "ddp on one batch": ("llama", DistributedDataParallel, a_share, "token_mean"),
+    "ddp finding unused": (
+        "granite",
+        lambda model: DistributedDataParallel(model, find_unused_parameters=True),
+        own_rows,
+        "token_mean",
+    ),
+    "ddp recurrent": ("mamba", DistributedDataParallel, own_rows, "token_mean"),
+    "fsdp": ("llama", fsdp_layers, own_rows, "token_mean"),
+    "fsdp head": ("llama", fsdp_with_checkpointing_and_a_sharded_head, a_share, "episode_mean"),
+    "fsdp own attention": ("bloom", lambda model: fsdp(model, *model.transformer.h), own_rows, "token_mean"),
+}
+
+
+def main(rank, folder):
+    torch.set_num_threads(1)
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, timedelta(seconds=90), world_size=2, rank=rank)
+    batch = rollouts()
+    gradients = {
+        name: train(wrap(tiny_model(kind)), cut(batch, rank), reduction)
+        for name, (kind, wrap, cut, reduction) in CASES.items()
+    }
+    torch.save(gradients, folder / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,67 @@
+"""The chunked heads against full logits, and their memory."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from llm_data.record import Trajectories
+from llm_data.scoring import head, score
+from llm_data.scoring.head import Choices, Squash, chunked_head, linear_head
+from tests.llm_data.scoring.models import tiny_model
+
+
+def through_chunks(hidden, weight, bias, choices, squash):
+    return chunked_head(lambda part: squash(part @ weight.T + bias), hidden, choices, len(weight))
+
+
+@pytest.mark.parametrize("run", [linear_head, through_chunks])
+@pytest.mark.parametrize("squash", [Squash(), Squash(0.5), Squash(2.0, 3.0)])
+@pytest.mark.parametrize("entropy", [False, True])
+def test_values_and_gradients_over_many_chunks(run, squash, entropy, monkeypatch):
+    monkeypatch.setattr(head, "_CPU_CHUNK", 512)
+    torch.manual_seed(0)
+    given = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((21, 8), (900, 8), 900)
+    ]
+    hidden, weight, bias = given
+    ids = torch.tensor([0, 255, 256, 899, *range(10, 860, 50)])
+    choices = Choices(ids, torch.linspace(0.5, 2, 21), entropy)
+    full = torch.distributions.Categorical(
+        logits=squash(hidden @ weight.T + bias) / choices.temperature[:, None]
+    )
+    expected = torch.stack([full.log_prob(ids), full.entropy() * entropy], 1)
+    got, weights = run(*given, choices, squash), torch.randn_like(expected)
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x, given, weights)) for x in (got, expected)))
+
+
+@pytest.mark.parametrize("run", [linear_head, through_chunks])
+def test_words_that_are_ruled_out_and_huge_logits_leave_everything_finite(run, monkeypatch):
+    monkeypatch.setattr(head, "_CPU_CHUNK", 512)
+    hidden, weight = torch.ones(2, 4, requires_grad=True), torch.zeros(600, 4, requires_grad=True)
+    bias = torch.cat([torch.full((596,), -torch.inf), torch.full((4,), 500.0)])
+    result = run(hidden, weight, bias, Choices(torch.tensor([596, 599]), torch.ones(2), True), Squash())
+    torch.testing.assert_close(result, torch.tensor([[-1.0, 1.0]] * 2) * torch.tensor(4.0).log())
+    result.sum().backward()
+    assert weight.grad.isfinite().all()
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+def test_memory_follows_the_chunk_and_not_length_times_vocabulary():
+    words = 20_000
+    model, held = tiny_model(vocab_size=words, num_hidden_layers=1), {}
+    for length in (256, 2048):
+        batch, saved = Trajectories.from_lists([list(range(length))], [[i > 0 for i in range(length)]]), []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x, s=saved: s.append(x) or x, lambda x: x)
+        with LargestTensor() as largest, hooks:
+            score(model, batch, entropy=True).log_probs.sum().backward()
+        assert largest.size <= 2**20
+        held[length] = sum(x.numel() for x in saved)
+    assert (held[2048] - held[256]) / (2048 - 256) < words / 10
