@@ -65,8 +65,7 @@ def micro_batches(
     pieces = []
     for start, stop in runs:
         rows = torch.as_tensor(np.sort(order[bounds[start] : bounds[stop]]), device=batch.offsets.device)
-        pieces.append(batch[rows])
-        pieces[-1].totals = totals_for_rows(totals, rows)
+        pieces.append(batch.from_columns(batch[rows].columns(), totals_for_rows(totals, rows)))
     return pieces
 
 
