@@ -1,0 +1,68 @@
+"""Which thread runs the model.
+
+Never the event loop's, where a forward pass would hold up every tool. By default it is a worker. But a
+trainer that has nothing to do until its batch arrives lends its own thread: a second thread would start a
+second OpenMP team, and with more OpenMP threads than cores, sampling and training both slow down.
+"""
+
+import asyncio
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_Work = tuple[Callable[[], Any], Future[Any]]
+
+
+class _Threads:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.workers = ThreadPoolExecutor(thread_name_prefix="llm-envs-model")
+        self.lent: list[queue.SimpleQueue[_Work | None]] = []
+
+
+_threads = _Threads()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _Threads.__init__(_threads))
+
+
+async def compute(function: Callable[[], T]) -> T:
+    """Call ``function`` off the event loop."""
+    future: Future[T] = Future()
+    with _threads.lock:
+        if _threads.lent:
+            _threads.lent[0].put((function, future))
+        else:
+            _threads.workers.submit(_run, function, future)
+    return await asyncio.wrap_future(future)
+
+
+def compute_until(awaited: Future[Any]) -> None:
+    """Block until ``awaited`` is done, and meanwhile run on this thread what :func:`compute` is given."""
+    inbox: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
+    awaited.add_done_callback(lambda _: inbox.put(None))
+    try:
+        with _threads.lock:
+            _threads.lent.append(inbox)
+        while work := inbox.get():
+            _run(*work)
+    finally:
+        with _threads.lock:
+            _threads.lent = [other for other in _threads.lent if other is not inbox]
+        while not inbox.empty():
+            if work := inbox.get():
+                _threads.workers.submit(_run, *work)
+
+
+def _run(function: Callable[[], T], future: Future[T]) -> None:
+    try:
+        if future.set_running_or_notify_cancel():
+            future.set_result(function())
+    except Exception as error:
+        future.set_exception(error)
+    finally:
+        if not future.done():  # Ctrl-C belongs to the lent thread, but whoever awaits must not hang.
+            future.set_exception(InterruptedError("The model was interrupted"))

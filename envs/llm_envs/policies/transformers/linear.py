@@ -1,0 +1,59 @@
+"""Faster linear layers for decoding on a CPU.
+
+With a few rows of input, a layer's cost should be that of reading its weights once. BLAS first repacks
+them, and so takes about twice as long.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+MAX_ROWS = 64
+MIN_WEIGHTS = 1 << 16  # Smaller layers stay in the processor's cache, where repacking is cheap.
+
+_Arguments = ctypes.c_int64 * 8
+
+
+def speed_up(module: nn.Module) -> None:
+    """Give ``module`` the faster forward pass, if it is a linear layer that the kernel can serve."""
+    if type(module) is not nn.Linear or "forward" in vars(module):
+        return
+    weight = module.weight
+    plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+    shaped = weight.is_contiguous() and weight.numel() >= MIN_WEIGHTS and weight.shape[1] % 8 == 0
+    if plain and shaped and _launcher() is not None:
+        # Bound to the tensors, not the module: a cycle would keep old weights alive until a collection.
+        vars(module)["forward"] = functools.partial(linear, weight.detach(), module.bias)
+
+
+def linear(weight: torch.Tensor, bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
+    """``F.linear``, without gradients, for a weight that ``speed_up`` accepts."""
+    outputs, inputs = weight.shape
+    rows = x.numel() // inputs
+    launch = _launcher()
+    fits = 0 < rows <= MAX_ROWS and x.shape[-1] == inputs and x.dtype == torch.float32 and x.is_cpu
+    if launch is None or not fits or torch.is_autocast_enabled("cpu"):
+        return F.linear(x, weight, bias)
+    x = x.contiguous()
+    y = x.new_empty((*x.shape[:-1], outputs))
+    threads = torch.get_num_threads()
+    launch(_Arguments(0, x.data_ptr(), weight.data_ptr(), y.data_ptr(), rows, outputs, inputs, threads), threads)
+    return y if bias is None else y.add_(bias)
+
+
+@functools.cache
+def _launcher() -> Callable[[object, int], None] | None:
+    """Runs the kernel on torch's own OpenMP threads, with which a second pool would fight for the cores."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is None or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return None
+    from llm_envs.policies.transformers.linear_kernel import compile_kernel
+
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+    kernel = compile_kernel()
+    return lambda arguments, threads: parallel(kernel.address, arguments, threads, 0)

@@ -1,0 +1,189 @@
+"""``TransformersPolicy``: requests join a running batch, advance a token a step, and leave when done."""
+
+import asyncio
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from llm_data.record import Finish
+from llm_envs.policies.compute import compute
+from llm_envs.policies.protocol import Distribution, Reply, Request, Sampling, Weights
+from llm_envs.policies.transformers.engines import engine_for
+from llm_envs.policies.transformers.mirror import clone, fingerprint
+from llm_envs.policies.transformers.sampler import sample
+from llm_envs.policies.transformers.sequence import Engine, Sequence
+from llm_envs.policies.transformers.weights import read_weights, unwrap
+
+# Episodes that start together reach the policy within this many turns of the event loop of one another.
+_QUIET_TURNS = 8
+
+
+@dataclass(slots=True)
+class _Order:
+    """When a sequence must end, and who waits for it."""
+
+    cap: int
+    finish_at_cap: Finish
+    reply: asyncio.Future[Reply]
+
+
+class TransformersPolicy:
+    """Samples from a causal transformers model, on the device where it is.
+
+    The policy reads the model's own tensors until ``snapshot`` is called or other weights are given, and
+    from then on a copy. It never changes the model: not its weights, mode, dropout or attention.
+    Log-probs reflect the temperature but not top-k or top-p, so that ``score`` gives the same.
+
+    Args:
+        context_length: the most tokens in a prompt and its reply. By default, the model's own limit.
+        max_batch_size: the most replies that advance at once. Others wait their turn.
+        cache_tokens: how many tokens of finished replies and their prompts stay cached for later turns.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        sampling: Sampling | None = None,
+        *,
+        context_length: int | None = None,
+        max_batch_size: int = 128,
+        cache_tokens: int = 16_384,
+    ) -> None:
+        model = unwrap(model)
+        if not hasattr(model, "generate") or model.config.is_encoder_decoder:
+            raise TypeError(f"TransformersPolicy needs a causal language model, not {type(model).__name__}")
+        if max_batch_size < 1 or cache_tokens < 0:
+            raise ValueError(f"Expected {max_batch_size=} to be positive and {cache_tokens=} not negative")
+        self.tokenizer = tokenizer
+        self.sampling = sampling or Sampling()
+        self.context_length = _context_length(model.config.get_text_config(), context_length)
+        self.version = 0
+        self._max_batch_size, self._cache_tokens = max_batch_size, cache_tokens
+        self._stop_ids = self.sampling.stop_ids_for(tokenizer)
+        self._vocabulary = model.get_input_embeddings().weight.shape[0]
+        self._orders: dict[Sequence, _Order] = {}
+        self._driver: asyncio.Task[None] | None = None
+        # The lock guards what follows, and makes a weight update fall between two steps.
+        self._lock = threading.RLock()
+        self._model, self._owns_model = model, False
+        self._engine: Engine | None = None
+        self._fingerprint: object = None
+
+    async def generate(self, request: Request) -> Reply:
+        cap, finish_at_cap = request.budget(self.sampling, self.context_length)
+        ids = [int(token) for token in request.prompt_ids]
+        if min(ids) < 0 or max(ids) >= self._vocabulary:
+            worst = min(ids) if min(ids) < 0 else max(ids)
+            raise ValueError(f"The prompt holds id {worst}, outside the vocabulary of {self._vocabulary}")
+        sequence = Sequence(ids, np.random.default_rng(request.seed))
+        order = self._orders[sequence] = _Order(cap, finish_at_cap, asyncio.Future())
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            return await order.reply
+        finally:
+            self._orders.pop(sequence, None)
+
+    async def update_weights(self, weights: Weights, version: int) -> None:
+        await compute(lambda: self._load(weights, version))
+
+    def snapshot(self) -> None:
+        with self._lock:
+            if not self._owns_model:
+                self._model, self._owns_model, self._engine = clone(self._model), True, None
+
+    def _load(self, weights: Weights, version: int) -> None:
+        with self._lock:
+            if unwrap(weights) is not self._model:
+                tensors = read_weights(weights, self._model)
+                self.snapshot()
+                self._model.load_state_dict(tensors, strict=False)
+            self._engine, self.version = None, version
+
+    async def _drive(self) -> None:
+        """Step the model for as long as anyone waits for a reply."""
+        was_idle = True
+        while running := await self._next_batch():
+            try:
+                ended = await compute(lambda: self._step(running, was_idle))  # noqa: B023
+            except Exception as error:
+                ended = dict.fromkeys(running, error)
+            was_idle = False
+            for sequence, outcome in ended.items():
+                self._orders.pop(sequence, None)
+                if (reply := running[sequence].reply).done():
+                    continue
+                if isinstance(outcome, Exception):
+                    reply.set_exception(outcome)
+                else:
+                    reply.set_result(outcome)
+
+    async def _next_batch(self) -> dict[Sequence, _Order]:
+        """The oldest requests, once new ones have stopped arriving."""
+        seen = -1
+        while seen < len(self._orders) < self._max_batch_size:
+            seen = len(self._orders)
+            for _ in range(_QUIET_TURNS):
+                await asyncio.sleep(0)
+        return dict(zip(self._orders, list(self._orders.values())[: self._max_batch_size], strict=False))
+
+    @torch.inference_mode()
+    def _step(self, running: dict[Sequence, _Order], was_idle: bool) -> dict[Sequence, Reply | Exception]:
+        """Sample a token for each sequence, and return the replies that it ends."""
+        with self._lock:
+            if was_idle and not self._owns_model:
+                self._notice_training()
+            # A step that fails leaves its cache half written, so the engine is kept only on success.
+            engine, self._engine = self._engine, None
+            engine = engine or engine_for(self._model)(self._model, self._cache_tokens)
+            step = engine.step(list(running))
+            tokens, log_probs = sample(step, self.sampling.distribution) if step.sequences else ([], [])
+            self._engine, version = engine, self.version
+        ended: dict[Sequence, Reply | Exception] = {}
+        for sequence, token, log_prob in zip(step.sequences, tokens, log_probs, strict=True):
+            sequence.ids.append(token)
+            sequence.log_probs.append(log_prob)
+            sequence.versions.append(version)
+            if self._stops(sequence):
+                ended[sequence] = self._reply(sequence, Finish.STOP)
+            elif len(sequence.log_probs) == running[sequence].cap:
+                ended[sequence] = self._reply(sequence, running[sequence].finish_at_cap)
+        return ended
+
+    def _notice_training(self) -> None:
+        """Drop the cache if the shared model changed unannounced, as it does under a second policy."""
+        current = fingerprint(self._model)
+        if current != self._fingerprint:
+            self._engine, self._fingerprint = None, current
+
+    def _stops(self, sequence: Sequence) -> bool:
+        if sequence.ids[-1] in self._stop_ids:
+            return True
+        if not self.sampling.stop:
+            return False
+        # A token is at least a byte. One more keeps the leading space that some decoders strip.
+        tail = min(len(sequence.log_probs), 1 + max(len(stop.encode()) for stop in self.sampling.stop))
+        text = self.tokenizer.decode(sequence.ids[-tail:], clean_up_tokenization_spaces=False)
+        return any(stop in text for stop in self.sampling.stop)
+
+    def _reply(self, sequence: Sequence, finish: Finish) -> Reply:
+        ids = sequence.ids[-len(sequence.log_probs) :]
+        meaning = Distribution(self.sampling.temperature or 1.0)
+        return Reply(ids, sequence.log_probs, sequence.versions, finish, self.sampling.distribution, meaning)
+
+
+def _context_length(config: Any, asked: int | None) -> int:
+    limit = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length the model changes every position's encoding, and so its earlier log-probs.
+        limit = rope.get("original_max_position_embeddings", limit)
+    if asked is None:
+        return limit or 2**31 - 1
+    if asked < 2 or asked > (limit or asked):
+        raise ValueError(f"context_length must be at least 2 and within the model's {limit}, got {asked}")
+    return asked

@@ -1,0 +1,59 @@
+"""From logits to tokens, each sequence drawing on its own random stream."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from llm_envs.policies.protocol import Distribution
+from llm_envs.policies.transformers.sequence import NextLogits
+
+
+def sample(step: NextLogits, distribution: Distribution) -> tuple[list[int], list[float]]:
+    """A token for each sequence, and its log-prob in the tempered but untruncated distribution."""
+    logits = step.logits.float()
+    if distribution.temperature not in (0, 1):
+        logits = logits / distribution.temperature
+    log_probs = logits.log_softmax(-1)
+    rows = torch.tensor(step.rows, device=logits.device)
+    if distribution.temperature == 0:
+        tokens = logits.argmax(-1)[rows]
+    else:
+        streams = [sequence.random for sequence in step.sequences]
+        tokens = _draw(_truncate(log_probs.exp(), distribution), rows, streams)
+    chosen: list[float] = log_probs[rows, tokens.clamp(max=logits.shape[1] - 1)].tolist()
+    if not all(map(math.isfinite, chosen)):
+        raise FloatingPointError("The model's logits hold NaN or infinity. Have its weights diverged?")
+    return tokens.tolist(), chosen
+
+
+def _truncate(probs: torch.Tensor, distribution: Distribution) -> torch.Tensor:
+    """Zero what lies outside the top k, and then outside the top p of what is left."""
+    _, top_k, top_p = distribution
+    if not top_k and top_p == 1:
+        return probs
+    if top_k:
+        values, indices = probs.topk(min(top_k, probs.shape[1]))
+        values = values / values.sum(-1, keepdim=True)
+    else:
+        # Tokens under this bound hold less than 1 - top_p together, so they need no sorting.
+        candidates = (probs >= (1 - top_p) / probs.shape[1]).sum(-1).max()
+        values, indices = probs.topk(max(1, int(candidates)))
+    if top_p < 1:
+        values = values.masked_fill(values.cumsum(-1) - values >= top_p, 0)
+    return torch.zeros_like(probs).scatter_(1, indices, values)
+
+
+def _draw(weights: torch.Tensor, rows: torch.Tensor, streams: list[np.random.Generator]) -> torch.Tensor:
+    """An exponential race among blocks of the vocabulary, then another inside the winning block.
+
+    Inverting the CDF would let rounding, which differs from batch to batch, change tokens in the tail. A race
+    is immune to that, and in two rounds it needs the square root of a vocabulary of random numbers.
+    """
+    size = math.isqrt(weights.shape[1] - 1) + 1
+    blocks = F.pad(weights, (0, size * size - weights.shape[1])).view(-1, size, size)
+    times = np.stack([stream.standard_exponential((2, size)) for stream in streams])
+    speeds = torch.from_numpy((1 / times.clip(min=1e-30)).astype(np.float32)).to(weights.device)
+    block = (blocks.sum(-1)[rows] * speeds[:, 0]).argmax(-1)
+    return block * size + (blocks[rows, block] * speeds[:, 1]).argmax(-1)
