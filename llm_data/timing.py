@@ -44,21 +44,18 @@ class StageTotals:
 class Span:
     """One pass through a stage. Set ``tokens`` inside the block when the count is known only then."""
 
-    __slots__ = ("_timer", "is_wait", "name", "on_trainer", "start", "tokens")
+    __slots__ = ("_begun", "is_wait", "name", "tokens")
 
     def __init__(self, name: str, tokens: int, is_wait: bool) -> None:
         self.name, self.tokens, self.is_wait = name, tokens, is_wait
-        self.start, self.on_trainer = 0.0, False
 
     def __enter__(self) -> Self:
-        self._timer = _timers[-1] if _timers else None
-        if self._timer is not None:
-            self._timer._open(self)
+        self._begun = [(timer, timer._open(self)) for timer in tuple(_timers)] if _timers else ()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._timer is not None:
-            self._timer._close(self)
+        for timer, start in self._begun:
+            timer._close(self, start)
 
 
 def stage(name: str, tokens: int = 0) -> Span:
@@ -93,7 +90,7 @@ class StageTimer:
     def __init__(self, max_spans: int = 100_000) -> None:
         self._lock = threading.Lock()
         self._totals: defaultdict[str, StageTotals] = defaultdict(StageTotals)
-        self._spans: deque[tuple[Span, float]] = deque(maxlen=max_spans)
+        self._spans: deque[tuple[Span, float, float, bool]] = deque(maxlen=max_spans)
         self._trainer: tuple[int, object] | None = None
         self._trainer_stack: list[Span] = []
         self._open_spans: dict[str, int] = {}
@@ -175,41 +172,43 @@ class StageTimer:
         with self._lock:
             spans = list(self._spans)
         events: list[dict[str, Any]] = []
-        for index, (span, stop) in enumerate(spans):
-            event = {"name": span.name, "pid": 0, "tid": 0, "ts": span.start * 1e6}
+        for index, (span, start, stop, on_trainer) in enumerate(spans):
+            event = {"name": span.name, "pid": 0, "tid": 0, "ts": start * 1e6}
             event["args"] = {"tokens": span.tokens}
-            if span.on_trainer:
-                events.append(event | {"ph": "X", "dur": (stop - span.start) * 1e6})
+            if on_trainer:
+                events.append(event | {"ph": "X", "dur": (stop - start) * 1e6})
             else:  # Episodes overlap without nesting, which only async events may do.
                 event |= {"cat": "background", "id": index}
                 events += [event | {"ph": "b"}, event | {"ph": "e", "ts": stop * 1e6}]
         events.append({"name": "thread_name", "ph": "M", "pid": 0, "tid": 0, "args": {"name": "trainer"}})
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
-    def _open(self, span: Span) -> None:
-        span.on_trainer = _caller() == self._trainer
-        if span.on_trainer:
+    def _open(self, span: Span) -> float:
+        on_trainer = _caller() == self._trainer
+        if on_trainer:
             _drain_device()
         with self._lock:
-            span.start = self._charge()
+            start = self._charge()
             self._open_spans[span.name] = self._open_spans.get(span.name, 0) + 1
             if span.is_wait:
                 self._waits.add(span.name)
-            if span.on_trainer:
+            if on_trainer:
                 self._trainer_stack.append(span)
+        return start
 
-    def _close(self, span: Span) -> None:
-        if span.on_trainer:
+    def _close(self, span: Span, start: float) -> None:
+        on_trainer = span in self._trainer_stack
+        if on_trainer:
             _drain_device()
         with self._lock:
             stop = self._charge()
             self._open_spans[span.name] -= 1
             if not self._open_spans[span.name]:
                 del self._open_spans[span.name]
-            if span.on_trainer:
+            if on_trainer:
                 self._trainer_stack.remove(span)
             if self._trainer is not None:
-                self._spans.append((span, stop))
+                self._spans.append((span, start, stop, on_trainer))
                 self._totals[span.name].tokens += span.tokens
                 self._totals[span.name].calls += 1
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
+from llm_data.chat.template import template_for
 from llm_data.record import Finish
 
 Weights: TypeAlias = torch.nn.Module | Mapping[str, torch.Tensor] | str | os.PathLike[str]
@@ -37,7 +38,7 @@ class Sampling:
         temperature: 0 is greedy.
         top_k: sample among this many likeliest tokens; 0 is off.
         top_p: sample among the fewest likeliest tokens that hold this much probability; 1 is off.
-        stop_ids: tokens that end a reply. By default, the tokenizer's EOS and the special token with which
+        stop_ids: tokens that end a reply. By default, the tokenizer's EOS and the special tokens with which
             its chat template closes a reply. Empty means that no token does.
         stop: strings that end a reply. The token that completes one is kept whole.
     """
@@ -69,20 +70,11 @@ class Sampling:
         """``stop_ids``, or their default for this tokenizer."""
         if self.stop_ids is not None:
             return frozenset(self.stop_ids)
-        return frozenset(i for i in (tokenizer.eos_token_id, _end_of_turn(tokenizer)) if i is not None)
-
-
-def _end_of_turn(tokenizer: Any) -> int | None:
-    """The special token that follows a reply in the chat template. Gemma's and Phi's is not their EOS."""
-    if not getattr(tokenizer, "chat_template", None):
-        return None
-    reply = "The reply ends here."
-    chat = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": reply}]
-    _, found, rest = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(reply)
-    for token_id, token in tokenizer.added_tokens_decoder.items():
-        if found and token.special and rest.lstrip().startswith(token.content):
-            return int(token_id)
-    return None
+        stops = {tokenizer.eos_token_id} - {None}
+        if getattr(tokenizer, "chat_template", None):  # Gemma's and Phi's turns do not end at their EOS.
+            template = template_for(tokenizer, None, None)
+            stops |= {token for token, text in template.codec.added.items() if text in template.stops}
+        return frozenset(stops)
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,7 +46,7 @@ def _reproduces(engine: EngineType, model: Any, expected: torch.Tensor) -> bool:
 
 
 def _tolerance(logits: torch.Tensor) -> float:
-    """How far rounding may move a probability. Logits that fit 16 bits were computed in 16, by autocast too."""
+    """How far rounding may move a probability. Logits that fit 16 bits were computed in 16."""
     rounded = any(torch.equal(logits.to(dtype).float(), logits) for dtype in (torch.bfloat16, torch.float16))
     return 1.0 if rounded or (logits.is_cuda and torch.backends.cuda.matmul.allow_tf32) else 1e-3
 

@@ -41,7 +41,9 @@ def linear(weight: torch.Tensor, bias: torch.Tensor | None, x: torch.Tensor) -> 
     x = x.contiguous()
     y = x.new_empty((*x.shape[:-1], outputs))
     threads = torch.get_num_threads()
-    launch(_Arguments(0, x.data_ptr(), weight.data_ptr(), y.data_ptr(), rows, outputs, inputs, threads), threads)
+    launch(
+        _Arguments(0, x.data_ptr(), weight.data_ptr(), y.data_ptr(), rows, outputs, inputs, threads), threads
+    )
     return y if bias is None else y.add_(bias)
 
 

@@ -75,9 +75,9 @@ def _type_ticket(typing: Any, counter: Any) -> Any:
 
 def _type_floats(typing: Any, address: Any) -> Any:
     """An address as a pointer to floats."""
-    return types.CPointer(types.float32)(address), lambda context, builder, signature, arguments: (
-        builder.inttoptr(arguments[0], _FLOAT.as_pointer())
-    )
+    return types.CPointer(types.float32)(
+        address
+    ), lambda context, builder, signature, arguments: builder.inttoptr(arguments[0], _FLOAT.as_pointer())
 
 
 _tile, _ticket, _floats = intrinsic(_type_tile), intrinsic(_type_ticket), intrinsic(_type_floats)
@@ -91,7 +91,8 @@ def _multiply(task: Any) -> None:
     # The passes over one tile of weights prefetch the tile after next between them, at an even pace.
     stride = -(-W_ROWS * LANES * FLOAT_BYTES // -(-rows // X_ROWS))
     last_w, last_x = w + (outputs - 1) * row_bytes, x + (rows - 1) * row_bytes
-    while (start := _ticket(task) * share) < outputs:
+    for _ in range(task[7]):
+        start = _ticket(task) * share
         for n in range(start, min(start + share, outputs), W_ROWS):
             # A tile that overhangs an edge repeats the last row, and its extra sums are not stored.
             a = w + n * row_bytes

@@ -22,7 +22,7 @@ def sample(step: NextLogits, distribution: Distribution) -> tuple[list[int], lis
     else:
         streams = [sequence.random for sequence in step.sequences]
         tokens = _draw(_truncate(log_probs.exp(), distribution), rows, streams)
-    chosen: list[float] = log_probs[rows, tokens.clamp(max=logits.shape[1] - 1)].tolist()
+    chosen: list[float] = log_probs[rows, tokens].tolist()
     if not all(map(math.isfinite, chosen)):
         raise FloatingPointError("The model's logits hold NaN or infinity. Have its weights diverged?")
     return tokens.tolist(), chosen

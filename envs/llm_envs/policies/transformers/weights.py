@@ -34,7 +34,9 @@ def read_weights(weights: Weights, model: Any) -> dict[str, torch.Tensor]:
             )
     filled = {id(targets[name]) for name in tensors}  # Tied weights need only one of their names.
     if missing := [name for name, target in targets.items() if id(target) not in filled]:
-        raise ValueError(f"The new weights lack {len(missing)} of the model's tensors, such as {missing[0]!r}")
+        raise ValueError(
+            f"The new weights lack {len(missing)} of the model's tensors, such as {missing[0]!r}"
+        )
     return tensors
 
 

@@ -1,0 +1,293 @@
+import asyncio
+import copy
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llm_data.record import Finish
+from llm_envs.policies import Request, Sampling, TransformersPolicy
+from llm_envs.policies.transformers import packed
+from llm_envs.policies.transformers.engines import engine_for
+from tests.llm_envs.policies.contract import PROMPT, SHORT, PolicyContract, changed, endless
+from tests.llm_envs.policies.tiny import (
+    FAMILIES,
+    NO_TOKENIZER,
+    assert_exact,
+    plain_log_probs,
+    replies,
+    tiny_model,
+)
+
+ENGINES = {"bloom": "CachedEngine", "mamba": "CachedEngine", "lfm2": "CachedEngine", "rwkv": "UncachedEngine"}
+
+
+@pytest.fixture(scope="module")
+def llama():
+    model = tiny_model()
+    assert engine_for(model) is packed.PackedEngine
+    return model
+
+
+def policy_of(model, sampling=None, **options):
+    return TransformersPolicy(model, NO_TOKENIZER, sampling or endless(), **options)
+
+
+def count_tokens(model):
+    """The number of tokens in each forward pass from now on."""
+    engine_for(model)
+    counts = []
+    model.get_input_embeddings().register_forward_hook(lambda _, args, out: counts.append(args[0].numel()))
+    return counts
+
+
+def with_fixed_logits(logits):
+    model = tiny_model(vocab_size=len(logits), tie_word_embeddings=False, eos_token_id=1)
+    model.lm_head = torch.nn.Linear(32, len(logits))
+    model.lm_head.weight.data.zero_()
+    model.lm_head.bias.data = torch.tensor(logits)
+    return model
+
+
+class TestContract(PolicyContract):
+    @pytest.fixture(scope="class", params=["llama", "lfm2", pytest.param("cuda", marks=pytest.mark.gpu)])
+    @staticmethod
+    def model(request):
+        return tiny_model().cuda() if request.param == "cuda" else tiny_model(request.param)
+
+    @pytest.fixture
+    def make_policy(self, model):
+        return lambda sampling: policy_of(model, sampling)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_exact_over_two_turns_on_the_engine_meant_for_it(family):
+    model = tiny_model(family)
+    policy = policy_of(model, endless(max_new_tokens=7, temperature=0.7, stop_ids=range(3, 12)))
+    prompts = [SHORT, SHORT, SHORT, PROMPT[:45], PROMPT[3:12], [4]]
+    for _ in range(2):
+        answers = replies(policy, prompts)
+        for prompt, reply in zip(prompts, answers, strict=True):
+            assert_exact(model, prompt, reply)
+        prompts = [[*prompt, *reply.ids, 9, 8] for prompt, reply in zip(prompts, answers, strict=True)]
+    assert engine_for(model).__name__ == ENGINES.get(family, "PackedEngine")
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_a_pretrained_model_is_exact(smollm, tokenizer, temperature):
+    chat = [{"role": "user", "content": "Which is a country: banana or Brazil?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    policy = TransformersPolicy(smollm, tokenizer, Sampling(max_new_tokens=6, temperature=temperature))
+    for reply in replies(policy, [prompt] * 2):
+        assert_exact(smollm, prompt, reply)
+    assert engine_for(smollm) is packed.PackedEngine
+
+
+@settings(max_examples=25)
+@given(
+    waves=st.lists(
+        st.lists(st.lists(st.integers(3, 5), min_size=1, max_size=14), min_size=1, max_size=5), max_size=3
+    ),
+    step_tokens=st.sampled_from([2, 7, 64]),
+    cache_tokens=st.sampled_from([0, 6, 1000]),
+    max_batch_size=st.sampled_from([1, 3, 8]),
+)
+def test_no_overlap_of_prompts_or_shortage_of_room_changes_a_log_prob(
+    llama, waves, step_tokens, cache_tokens, max_batch_size
+):
+    policy = policy_of(
+        llama, endless(max_new_tokens=3), cache_tokens=cache_tokens, max_batch_size=max_batch_size
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packed, "STEP_TOKENS", step_tokens)
+        for prompts in waves:
+            for prompt, reply in zip(prompts, replies(policy, prompts), strict=True):
+                assert_exact(llama, prompt, reply)
+
+
+def test_a_prompt_is_read_once_and_kept_until_the_weights_change():
+    model = tiny_model()
+    counts, policy = count_tokens(model), policy_of(model)
+    first = replies(policy, [PROMPT] * 8)[0]
+    assert counts[0] == len(PROMPT) and max(counts[1:]) <= 8
+    second_turn = [*PROMPT, *first.ids, 7, 7]
+    counts.clear()
+    replies(policy, [second_turn])
+    assert counts[0] == 3
+    asyncio.run(policy.update_weights(model, 1))
+    counts.clear()
+    replies(policy, [second_turn])
+    assert counts[0] == len(second_turn)
+
+
+def test_replies_join_and_leave_a_running_batch():
+    model = tiny_model()
+    counts, policy = count_tokens(model), policy_of(model, endless(max_new_tokens=12))
+
+    async def play():
+        long = asyncio.create_task(policy.generate(Request([3], 0)))
+        await policy.generate(Request([4], 0, 2))
+        await policy.generate(Request([5, 6, 7], 0, 1))
+        await long
+
+    asyncio.run(play())
+    assert counts == [2, 2, 4] + [1] * 9
+
+
+def test_the_cache_levels_off(llama):
+    policy = policy_of(llama, endless(max_new_tokens=1), cache_tokens=50)
+    for first in range(60):
+        replies(policy, [[first, *PROMPT[:30]]])
+    assert len(policy._engine._store[0]) < 200
+
+
+def test_an_update_in_mid_reply_marks_each_token_with_the_weights_that_sampled_it(llama):
+    policy, other = policy_of(llama, endless(max_new_tokens=40)), changed(llama)
+
+    async def play():
+        long = asyncio.create_task(policy.generate(Request(SHORT, 0)))
+        await policy.generate(Request(SHORT, 1, 3))
+        await policy.update_weights(other, 1)
+        return await long
+
+    reply = asyncio.run(play())
+    assert reply.versions == sorted(reply.versions) and set(reply.versions) == {0, 1}
+    old, new = (plain_log_probs(model, SHORT, reply.ids) for model in (llama, other))
+    expected = torch.where(torch.tensor(reply.versions) == 0, old, new)
+    torch.testing.assert_close(torch.tensor(reply.log_probs), expected, atol=1e-4, rtol=0)
+
+
+def test_the_model_is_left_as_it_was_found_and_dropout_is_off_in_sampling():
+    model = tiny_model("gpt2", resid_pdrop=0.5, attn_pdrop=0.5).train()
+    model.gradient_checkpointing_enable()
+    weights, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    policy = policy_of(model)
+    (reply,) = replies(policy, [SHORT])
+    asyncio.run(policy.update_weights(changed(model), 1))
+    assert all(module.training for module in model.modules())
+    assert model.config._attn_implementation == "eager"
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
+    model(torch.tensor([SHORT])).logits.sum().backward()
+    assert_exact(model.eval(), SHORT, reply)
+
+
+def test_updating_with_the_same_model_copies_nothing(llama):
+    policy = policy_of(llama)
+    asyncio.run(policy.update_weights(torch.nn.DataParallel(llama), 1))
+    replies(policy, [SHORT])
+    assert all(a is b for a, b in zip(policy._engine._model.parameters(), llama.parameters(), strict=True))
+
+
+def test_training_that_nobody_announced_leaves_no_stale_cache():
+    model = tiny_model()
+    policy = policy_of(model)
+    replies(policy, [SHORT])
+    model.model.layers[0].self_attn.k_proj.weight.data.mul_(2)
+    assert_exact(model, SHORT, replies(policy, [SHORT])[0])
+
+
+def test_weights_come_as_a_state_dict_or_a_folder(tmp_path):
+    model = tiny_model(tie_word_embeddings=True)
+    policy, first, second = policy_of(model), changed(model), changed(changed(model))
+    second.save_pretrained(tmp_path)
+    untied = {f"module.{name}": tensor for name, tensor in first.named_parameters()}
+    for source, weights in [(first, untied), (second, tmp_path)]:
+        asyncio.run(policy.update_weights(weights, 1))
+        assert_exact(source, SHORT, replies(policy, [SHORT])[0])
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda weights: weights.pop("model.norm.weight"), "lack 1 .* 'model.norm.weight'"),
+        (lambda weights: weights.update(surplus=torch.ones(1)), "hold 'surplus'"),
+        (lambda weights: weights.update({"model.norm.weight": torch.ones(1)}), r"shape \(1,\)"),
+    ],
+)
+def test_weights_that_do_not_fit_change_nothing(llama, edit, message):
+    policy, weights = policy_of(llama), changed(llama).state_dict()
+    edit(weights)
+    with pytest.raises(ValueError, match=message):
+        asyncio.run(policy.update_weights(weights, 1))
+    assert policy.version == 0
+    assert_exact(llama, SHORT, replies(policy, [SHORT])[0])
+
+
+def test_a_lora_model_takes_the_fast_engine():
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model(), lora).eval()
+    assert_exact(model, SHORT, replies(policy_of(model), [SHORT])[0])
+    assert engine_for(model) is packed.PackedEngine
+
+
+def test_bfloat16_takes_the_fast_engine():
+    model = tiny_model().bfloat16()
+    assert_exact(model, SHORT, replies(policy_of(model), [SHORT])[0], atol=0.15)
+    assert engine_for(model) is packed.PackedEngine
+
+
+def test_the_log_prob_reflects_the_temperature():
+    policy = policy_of(with_fixed_logits([0.0, math.log(2)]), endless(temperature=0.5, max_new_tokens=20))
+    (reply,) = replies(policy, [[0]])
+    assert set(reply.ids) == {0, 1}
+    assert reply.log_probs == pytest.approx([math.log([0.2, 0.8][token]) for token in reply.ids], abs=1e-6)
+
+
+def test_top_k_narrows_the_choice_and_not_the_log_prob():
+    probs = [0.5, 0.3, 0.2]
+    policy = policy_of(with_fixed_logits([math.log(p) for p in probs]), endless(top_k=2, max_new_tokens=30))
+    (reply,) = replies(policy, [[0]])
+    assert set(reply.ids) == {0, 1} and reply.log_probs_of.top_k == 0
+    assert reply.log_probs == pytest.approx([math.log(probs[token]) for token in reply.ids], abs=1e-6)
+
+
+def test_any_stop_id_ends_a_reply_even_at_the_cap_and_even_the_pad_id():
+    policy = policy_of(with_fixed_logits([0.0] * 4), Sampling(max_new_tokens=2, stop_ids=(0, 3)))
+    answers = replies(policy, [[1, 0, 2]] * 40)
+    assert {(len(r.ids), r.finish) for r in answers} == {
+        (1, Finish.STOP),
+        (2, Finish.STOP),
+        (2, Finish.LENGTH),
+    }
+    for reply in answers:
+        assert (reply.ids[-1] in (0, 3)) == (reply.finish == Finish.STOP)
+        assert reply.log_probs == pytest.approx([math.log(0.25)] * len(reply.ids))
+
+
+def test_a_stop_string_may_span_tokens(tokenizer):
+    model = tiny_model(vocab_size=2000)
+    (free,) = replies(TransformersPolicy(model, tokenizer, endless()), [SHORT])
+    stop = tokenizer.decode(free.ids[1:3])
+    (reply,) = replies(TransformersPolicy(model, tokenizer, endless(stop=[stop])), [SHORT])
+    assert (reply.ids, reply.finish) == (free.ids[:3], Finish.STOP)
+
+
+def test_the_generation_config_is_ignored(llama):
+    model = tiny_model()
+    model.generation_config.update(
+        do_sample=True, top_k=1, repetition_penalty=5.0, eos_token_id=list(range(90))
+    )
+    assert replies(policy_of(model), [SHORT]) == replies(policy_of(llama), [SHORT])
+
+
+def test_diverged_weights_are_named_and_the_policy_recovers(llama):
+    model = tiny_model()
+    model.model.norm.weight.data[0] = math.nan
+    policy = policy_of(model)
+    with pytest.raises(FloatingPointError, match="NaN"):
+        replies(policy, [SHORT])
+    asyncio.run(policy.update_weights(llama, 1))
+    assert_exact(llama, SHORT, replies(policy, [SHORT])[0])
+
+
+def test_bad_arguments_are_refused(llama):
+    with pytest.raises(TypeError, match="causal language model, not LlamaModel"):
+        policy_of(llama.model)
+    with pytest.raises(ValueError, match="within the model's 256"):
+        policy_of(llama, context_length=257)
+    with pytest.raises(ValueError, match="max_batch_size=0"):
+        policy_of(llama, max_batch_size=0)
