@@ -23,5 +23,6 @@ starting_point() {
 }
 
 if [[ -z ${PYTHON:-} && -x .venv/bin/python ]]; then PYTHON=.venv/bin/python; fi
-exec "${PYTHON:-python3}" -m pytest -p llm_gate.plugin benchmarks \
+# The timeout leaves room for torch.compile with a cold cache.
+exec "${PYTHON:-python3}" -m pytest -p llm_gate.plugin benchmarks --benchmark-gate-timeout=300 \
     --benchmark-against="${BASE:-$(starting_point)}" "$@"

@@ -140,6 +140,9 @@ class Gate:
         self._log(f"  {result.name} {result.status}")
 
     def _outcome(self, results: list[Result], suite: list[str]) -> Outcome:
+        for result in results:  # The copies are about to go, so errors name files as the repository does.
+            for tree in (self._work, self._base, self._orig):
+                result.detail = result.detail.replace(f"{tree}/", "")
         proofs = self._project.proofs
         support = {*suite, *self._files_of(results)}
         imported = {

@@ -13,6 +13,7 @@ from llm_gate.turns import Message
 
 ROUND_SECONDS = 0.004
 MIN_ROUNDS = 6  # The fewest that give a 95% interval for a median.
+GOOD_ROUNDS = 16  # With fewer, a busy machine can make a narrow interval by chance.
 TURNS_PER_CORE = 8
 
 
@@ -142,7 +143,7 @@ def _enough(times: list[list[float]], spent: float, threshold: float) -> bool:
     if len(times) == 1 or spent > 3:
         return True
     _, low, high = _compare(*times)
-    if low <= threshold <= high:
+    if len(times[0]) < GOOD_ROUNDS or low <= threshold <= high:
         return False
     return spent > 1 or (high - low) / (1 + low) < threshold / 2
 

@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -42,10 +43,13 @@ def _asked(config: pytest.Config, options: argparse.Namespace) -> bool:
     return getattr(options, "benchmark_against", None) is not None and not in_worker
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    if _asked(early_config, early_config.known_args_namespace):
+@pytest.hookimpl(hookwrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Iterator[None]:
+    options = early_config.known_args_namespace
+    if _asked(early_config, options):
         sys.dont_write_bytecode = True  # Not even a __pycache__ appears in the working tree.
+        options.cov_source = []  # pytest-cov would start here, and could trace the workers too.
+    yield
 
 
 @pytest.hookimpl(tryfirst=True)

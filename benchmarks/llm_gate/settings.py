@@ -6,8 +6,13 @@ from pathlib import Path
 
 import pytest
 
-# Plugins that would distort a timing or cut it short, by one of their options, and how to turn each off.
-DISTURBANCES = {"numprocesses": "-n0", "no_cov": "--no-cov", "timeout_method": "--timeout=0"}
+# Plugins that would distort a timing or cut it short, by one of their options, and how to quieten each.
+DISTURBANCES = {
+    "numprocesses": "-n0",
+    "no_cov": "--no-cov",
+    "timeout_method": "--timeout=0",
+    "randomly_seed": "--randomly-seed=1",
+}
 
 
 @dataclass(frozen=True)

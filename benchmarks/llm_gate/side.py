@@ -130,7 +130,7 @@ class Side:
         if "proof" in message:
             self._project.record(self.tree, message["proof"])
         if message["event"] in ("failed", "skipped"):
-            raise Stopped(self, self._as_in_repository(message["detail"]), message["event"] == "skipped")
+            raise Stopped(self, message["detail"], message["event"] == "skipped")
         return message
 
     def _wait(self) -> Message:
@@ -154,10 +154,7 @@ class Side:
         lines = self._log.read_text(errors="replace").splitlines()
         ours = ("/_pytest/", "/pluggy/", "/llm_gate/", "/pytest_benchmark/", "Extension modules:")
         tail = "\n".join([line for line in lines if not any(part in line for part in ours)][-30:])
-        return Stopped(self, self._as_in_repository(f"{tail}\n{cause}.".lstrip()))
-
-    def _as_in_repository(self, text: str) -> str:
-        return text.replace(f"{self.tree}/", "")
+        return Stopped(self, f"{tail}\n{cause}.".lstrip())
 
     def abandon(self) -> None:
         """Leave the current benchmark, if any, because it stopped on the other side."""
