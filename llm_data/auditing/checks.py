@@ -45,7 +45,9 @@ def audit(
     unsampled, cut_short = _check_tokens(sheet, tokenizer)
     zeros, gap = recorded.doubtful_zeros(sheet), None
     if model is None:
-        sheet.skipped.append("Shift, temperature, top-k, top-p, weights and re-tokenising: no model was given.")
+        sheet.skipped.append(
+            "Shift, temperature, top-k, top-p, weights and re-tokenising: no model was given."
+        )
     else:
         with _evaluating(model):
             expected = model_log_probs(sheet, model)
@@ -89,18 +91,19 @@ def _comparable(sheet: Sheet, current: Array) -> Array:
 
 def _zeros_by_model(sheet: Sheet, doubtful: Array, expected: Array, differing: Array) -> Array:
     """Let the model overrule the guess about filled-in zeros, in rows where it is otherwise right."""
-    zero, agreeing = sheet.log_probs == 0, ~differing[sheet.row]
-    refuted = zero & agreeing & (expected < -0.25)
-    if (agreeing & (expected[...] < -0.01) & doubtful).any() or np.isnan(expected[doubtful]).any():
-        return refuted | doubtful & (agreeing | ~_explains_zeros(sheet)[sheet.row])
-    return refuted | doubtful & ~agreeing & ~_explains_zeros(sheet)[sheet.row]
-
-
-def _explains_zeros(sheet: Sheet) -> Array:
-    """[B]: rows with a fault that leaves zeros behind: a shift pads, and a sharper softmax rounds to 0."""
+    trusted = ~differing[sheet.row] & ~np.isnan(expected)
+    refuted = (sheet.log_probs == 0) & (expected < np.where(doubtful, -0.01, -0.25))
+    wrong = np.where(trusted, refuted, doubtful)
+    # These faults leave zeros behind them, which need no finding of their own.
     causes = ("shifted_log_probs", "top_p_log_probs", "retokenised_text")
-    rows = [row for finding in sheet.findings if finding.fault in causes for row in finding.rows]
-    return np.isin(np.arange(len(sheet.batch)), rows)
+    wrong &= ~np.isin(
+        sheet.row, [row for found in sheet.findings if found.fault in causes for row in found.rows]
+    )
+    # A filled-in run stays whole, though the model may be sure of some of its tokens.
+    starts, stops = sheet.runs(doubtful | wrong)
+    before = np.concatenate([[0], wrong.cumsum()])
+    kept = before[stops] > before[starts]
+    return sheet.cover(starts[kept], stops[kept])
 
 
 @contextlib.contextmanager

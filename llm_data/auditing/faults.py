@@ -17,11 +17,11 @@ REMEDIES = {
         "Record an absent log-prob as NaN, and keep tokens that the policy did not write out of the mask."
     ),
     "first_log_prob_zero": (
-        "The first reply token has a log-prob like any other. TorchRL 0.15's TransformersWrapper overwrites it"
-        " with 0, and so does code that shifts log-probs and pads them. Recompute it with score."
+        "The first reply token has a log-prob like any other. TorchRL 0.15's TransformersWrapper sets it to"
+        " 0, and so does code that shifts log-probs and pads them. Recompute it with score."
     ),
     "renormalised_rows": (
-        "policy_loss takes no ratio to these. Record log-probs of the full softmax, or pass old_log_probs."
+        "score and policy_loss refuse these rows. Record log-probs of the full softmax instead."
     ),
     "duplicate_samples": "Give each sample of a group its own seed, and check that the temperature is not 0.",
     "no_signal_groups": (
@@ -32,18 +32,18 @@ REMEDIES = {
     "rewarded_truncation": "Raise the cap on new tokens, or score replies that were cut short as failures.",
     "stale_versions": "Update the sampler's weights more often, or sample with a max_lag.",
     "reward_follows_length": (
-        "Read the longest and the shortest replies. Unless length is the goal, the policy is being paid for it."
+        "Read the longest and the shortest replies. Check that length is what you mean to pay for."
     ),
     # With a tokenizer.
     "trained_prompt": "Mask only the tokens that the policy sampled, as they are appended.",
-    "trained_padding": "End each reply at its first stop token, and take lengths from there, not from a pad id.",
+    "trained_padding": "End each reply at its first stop token, and leave the rest out of the row.",
     "untrained_stop_token": (
         "Keep a sampled stop token in the mask, or the policy never learns to stop. A mask made from"
         " ids != pad_id loses it when the pad and stop tokens are the same."
     ),
     "doubled_bos": "The chat template writes the BOS: tokenize its text with add_special_tokens=False.",
     # With a model.
-    "shifted_log_probs": "Slot i must hold the log-prob of token i. Remove the extra shift, or add the lost one.",
+    "shifted_log_probs": "Slot i must hold the log-prob of token i. Look for an extra or a lost shift.",
     "wrong_temperature": (
         "Set rows.log_prob_temperature to this temperature, so that score uses it too; in another trainer,"
         " divide the logits by it."
@@ -57,7 +57,7 @@ REMEDIES = {
         " changed in the middle of these replies, record each token's version."
     ),
     "other_weights": (
-        "Check that the sampler got the weights and cleared its prefix cache, that this is the checkpoint it"
-        " ran, and that it saw these prompt ids: the same template, no padding, nothing tokenized again."
+        "Check that the sampler got the weights and cleared its prefix cache, that it ran this"
+        " checkpoint, and that it saw these prompt ids: the same template, no padding, no second tokenizing."
     ),
 }

@@ -61,7 +61,7 @@ def _masses(logits: Logits, temperature: float) -> Tensor:
 
 
 def _nuclei(masses: Tensor, top_ps: Tensor) -> Tensor:
-    """[n, len(top_ps)]: the mass that each top-p keeps. In the histogram, words are too light to overshoot."""
+    """[n, len(top_ps)]: the mass that each top-p keeps. The histogram's words are too light to pass p."""
     wanted = masses[:, -1:] * top_ps
     reached = torch.searchsorted(masses, wanted).clamp(max=masses.shape[1] - 1)
     return torch.where(reached < masses.shape[1] - _BINS, masses.gather(1, reached), wanted)

@@ -83,11 +83,12 @@ def model_log_probs(sheet: Sheet, model: Any) -> Array:
         )
     mask = sheet.mask & ~sheet.opens_row
     batch = sheet.batch.with_mask(torch.from_numpy(mask))
+    batch.rows.log_prob_top_k, batch.rows.log_prob_top_p = 0, 1.0  # score gives only the full softmax
     values, start = np.full(len(mask), np.nan, dtype=np.float32), 0
     while start < len(batch):
         fitting = np.searchsorted(sheet.offsets, sheet.offsets[start] + _TOKENS_AT_ONCE, side="right") - 1
         stop = max(int(fitting), start + 1)
-        scores = score(model, batch[start:stop].to(next(model.parameters()).device))
+        scores = score(model, batch[start:stop])
         values[sheet.offsets[start] : sheet.offsets[stop]] = scores.log_probs.float().cpu().numpy()
         start = stop
     return np.where(mask, values, np.nan)

@@ -48,7 +48,9 @@ def check_duplicates(sheet: Sheet) -> None:
         )
         sheet.findings.append(sheet.on_rows("duplicate_samples", unlikely, evidence))
     if (likely := repeated & ~unlikely).any():
-        evidence = "These episodes repeat another of their group, as short or confident replies can by chance."
+        evidence = (
+            "These episodes repeat another of their group, as short or confident replies can by chance."
+        )
         sheet.remarks.append(sheet.on_rows("duplicate_samples", likely, evidence))
 
 
@@ -84,7 +86,9 @@ def check_rewards(sheet: Sheet, cut_short: Array) -> None:
         sheet.remarks.append(sheet.on_rows("no_signal_groups", flat[sheet.group], evidence, share=share))
     cut_short = cut_short | np.isin(sheet.column("finish"), CUT_SHORT)
     if (paid := cut_short & ((reward > 0) | (advantage[sheet.episode] > 0))).any():
-        evidence = f"{paid.sum():,} of {cut_short.sum():,} truncated rows scored above 0 or their group's mean."
+        evidence = (
+            f"{paid.sum():,} of {cut_short.sum():,} truncated rows scored above 0 or their group's mean."
+        )
         sheet.remarks.append(sheet.on_rows("rewarded_truncation", paid, evidence))
     _check_length(sheet, scored, reward)
 

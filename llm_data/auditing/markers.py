@@ -1,7 +1,7 @@
 """The tokens that give a chat its shape, read from a tokenizer and its own template."""
 
-import os
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from llm_data.extras import require
@@ -49,5 +49,9 @@ def _around_a_reply(tokenizer: Any) -> tuple[str, str]:
     except require("jinja2", "transformers").TemplateError:  # it insists on some other shape of chat
         return "", ""
     # Past the text that both share, a reasoning template may open a tag that other rows train on.
-    shared = os.path.commonprefix([prompt, whole])
-    return shared[len(os.path.commonprefix([bare, shared])) :], whole.rpartition(_ANSWER)[2]
+    return prompt[_shared(bare, prompt) : _shared(prompt, whole)], whole.rpartition(_ANSWER)[2]
+
+
+def _shared(one: str, other: str) -> int:
+    """The length of the common prefix."""
+    return sum(1 for _ in takewhile(bool, map(str.__eq__, one, other)))

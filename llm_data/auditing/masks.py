@@ -26,7 +26,7 @@ def check_prompts(sheet: Sheet, markers: Markers | None, padding: Array) -> Arra
     prompt &= sheet.mask & ~padding
     if prompt.any():
         evidence = (
-            f"{prompt.sum():,} trained tokens cannot have been sampled: they open a row, or lie in its prompt,"
+            f"{prompt.sum():,} trained tokens were not sampled: they open a row, or lie in its prompt,"
             " in another speaker's turn or in the template's header of a reply."
         )
         sheet.findings.append(sheet.on_tokens("trained_prompt", prompt, evidence))
@@ -103,9 +103,13 @@ def check_stops(sheet: Sheet, markers: Markers) -> None:
         padded = sheet.following(sheet.following(sheet.ids == markers.pad, False), False)[last]
         left_out &= ~_at_the_cap(sheet) & (ends_row | padded)
     if left_out.any():
-        evidence = f"{left_out.sum():,} of {len(last):,} replies end in a stop token that the mask leaves out."
+        evidence = (
+            f"{left_out.sum():,} of {len(last):,} replies end in a stop token that the mask leaves out."
+        )
         places = sheet.reply_stops[left_out]
-        sheet.findings.append(sheet.on_tokens("untrained_stop_token", sheet.cover(places, places + 1), evidence))
+        sheet.findings.append(
+            sheet.on_tokens("untrained_stop_token", sheet.cover(places, places + 1), evidence)
+        )
 
 
 def check_bos(sheet: Sheet, markers: Markers) -> None:

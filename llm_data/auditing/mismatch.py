@@ -104,7 +104,10 @@ def _under(setting: Setting, gaps: Gaps, logits: Logits) -> Gaps:
 
 def _pools(sample: Gaps) -> Iterator[Array]:
     """The sets of tokens to fit: the rows beyond noise, all inexact rows, and the worst row by itself."""
-    off, inexact = np.isin(sample.rows, sample.rows_beyond_noise()), ~np.isin(sample.rows, _exact_rows(sample))
+    off, inexact = (
+        np.isin(sample.rows, sample.rows_beyond_noise()),
+        ~np.isin(sample.rows, _exact_rows(sample)),
+    )
     if off.any():
         yield off
     if (inexact & ~off).any():
@@ -161,8 +164,8 @@ def _report_unexplained(sheet: Sheet, gaps: Gaps) -> None:
         broken = np.concatenate(tails)
         whole = np.flatnonzero(np.isin(gaps.rows, np.setdiff1d(off, gaps.rows[broken])))
         evidence = (
-            f"In {len(tails):,} of {len(off):,} such rows they agree up to a token and differ from there on, as"
-            " when the ids are not the ones that were sampled."
+            f"In {len(tails):,} of {len(off):,} such rows they agree up to a token and differ from there on,"
+            " as when the ids are not the ones that were sampled."
         )
         _report(sheet, "retokenised_text", gaps.take(np.union1d(broken, whole)), evidence)
     elif len(off) or rest.beyond_noise():

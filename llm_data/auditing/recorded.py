@@ -21,7 +21,9 @@ def check_values(sheet: Sheet) -> None:
         evidence = f"{positive.sum():,} log-probs are above 0, up to {values[positive].max():.4g}."
         sheet.findings.append(sheet.on_tokens("positive_log_probs", positive, evidence))
     if (impossible := mask & (values < IMPOSSIBLE)).any():
-        evidence = f"{impossible.sum():,} sampled tokens have log-probs down to {values[impossible].min():.5g}."
+        evidence = (
+            f"{impossible.sum():,} sampled tokens have log-probs down to {values[impossible].min():.5g}."
+        )
         sheet.findings.append(sheet.on_tokens("impossible_log_probs", impossible, evidence))
     if (missing := mask & np.isnan(values)).any():
         evidence = f"{missing.sum():,} of {mask.sum():,} trained tokens have no log-prob."
@@ -38,7 +40,7 @@ def doubtful_zeros(sheet: Sheet) -> Array:
     """[T]: the log-probs of exactly 0 that look filled in.
 
     A confident model's log-probs do round to 0, and top-p can leave a single token. Such zeros are scattered,
-    and come with values just below 0. Filled ones come in long runs or in a fixed place, with no such company.
+    and come with values just below 0. Filled ones come in long runs or a fixed place, with no such company.
     """
     judged = sheet.mask & ~renormalised(sheet)[sheet.row]
     zero = judged & (sheet.log_probs == 0)
@@ -87,8 +89,8 @@ def report_zeros(sheet: Sheet, filled: Array) -> None:
     first = filled & ~sheet.previous(sheet.mask, False) & ~sheet.following(filled, False)
     if first.any():
         evidence = (
-            f"The first log-prob is exactly 0 in {first.sum():,} of {len(sheet.reply_starts):,} replies, as if"
-            " their first token were certain."
+            f"The first log-prob is exactly 0 in {first.sum():,} of {len(sheet.reply_starts):,} replies, as"
+            " if their first token were certain."
         )
         sheet.findings.append(sheet.on_tokens("first_log_prob_zero", first, evidence))
     if (rest := filled & ~first).any():

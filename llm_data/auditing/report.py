@@ -35,8 +35,9 @@ class Finding:
         spans = [f"row {row} [{start}:{stop}]" for row, start, stop in self.tokens[:_PLACES_SHOWN]]
         places = spans or [f"row {row}" for row in self.rows[:_PLACES_SHOWN]]
         more = ", ..." if len(self.tokens or self.rows) > _PLACES_SHOWN else ""
+        count = f"{len(self.rows):,} row{'s' * (len(self.rows) != 1)}"
         return (
-            f"{self.fault} in {len(self.rows):,} row{'s' * (len(self.rows) != 1)}: {', '.join(places)}{more}\n"
+            f"{self.fault} in {count}: {', '.join(places)}{more}\n"
             f"  evidence: {self.evidence}\n  remedy: {self.remedy}"
         )
 
@@ -50,8 +51,8 @@ class AuditReport:
         remarks: notes on the run's health, which sound data can draw too.
         skipped: the checks that could not run, each with what it lacked.
         rows: how many rows were audited.
-        gap: [T] on the CPU, when a model was given: its log-prob of each token less the recorded one. NaN where
-            the two were not compared, as off the mask.
+        gap: [T] on the CPU, when a model was given: its log-prob of each token less the recorded one. NaN
+            where the two were not compared, as off the mask.
     """
 
     findings: list[Finding]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from llm_data.kernels.ragged import row_index
-from llm_data.objectives.grouping import draws, leaders, set_max
+from llm_data.objectives.grouping import draws, leaders, set_sum
 from llm_data.objectives.refusals import refuse_rows, require_length
 from llm_data.objectives.scans import Steps, scan_on_cpu, scan_on_device
 from llm_data.record import Trajectories
@@ -122,9 +122,9 @@ def _episode_order(episode: Tensor, segment: Tensor) -> tuple[Tensor, Tensor]:
 def token_rewards(batch: Trajectories) -> Tensor:
     """[T]: the batch's rewards, each on the step that earned it.
 
-    An episode's reward goes on its last policy token, once. A turn's reward goes on the last policy token up
-    to the end of that turn, so a tool turn's reward credits the call. Unscored turns add nothing. An episode
-    with a step and no reward at all is refused, since absent is not zero.
+    A turn's reward goes on the last policy token up to the end of that turn, so a tool turn's reward credits
+    the call. An episode's reward is its total: what its turns did not earn goes on its last policy token. An
+    episode with a step and no reward at all is refused, since absent is not zero.
     """
     rows, turns, mask = batch.rows, batch.turns, batch.tokens.mask
     total = mask.shape[0]
@@ -139,14 +139,16 @@ def token_rewards(batch: Trajectories) -> Tensor:
     turn_row = row_index(batch.turn_offsets, turns.reward.shape[0])
     turn_last = latest[starts[turn_row] + turns.stop]
     turn_last = torch.where(turn_last >= starts[turn_row], turn_last, before[turn_row])
+    episode = leaders(rows.episode_id)
     scored = (~rows.reward.isnan()).long().index_add(0, turn_row, (~turns.reward.isnan()).long())
     refuse_rows(
-        (row_last >= 0) & (set_max(scored, leaders(rows.episode_id)) == 0),
+        (row_last >= 0) & (set_sum(scored, episode) == 0),
         "neither its episode nor any of its turns has a reward. Leave unscored episodes out of the batch.",
     )
+    earned = torch.where(turn_last >= 0, turns.reward.nan_to_num(), 0.0)
+    rest = rows.reward - set_sum(torch.zeros_like(rows.reward).index_add(0, turn_row, earned), episode)
     places = torch.cat([torch.where(ends, through[order], -1), turn_last])
-    amounts = torch.cat([rows.reward[order], turns.reward])
-    amounts = torch.where(amounts.isnan(), 0.0, amounts)
+    amounts = torch.cat([rest[order].nan_to_num(), earned])
     # Slot 0 takes what has no step to go on.
     return amounts.new_zeros(total + 1).index_add(0, places + 1, amounts)[1:]
 

@@ -47,7 +47,7 @@ def reference(trained: Trained, given: Tensor | None) -> Tensor | None:
 
 def missing_reference(needed_by: str) -> ValueError:
     return ValueError(
-        f"{needed_by} needs a reference model's log-probs: have score compute them, or keep them in"
+        f"{needed_by} needs a reference model's log-probs: pass score a reference, or keep them in"
         ' batch.tokens.extra["ref_log_probs"].'
     )
 
@@ -62,7 +62,7 @@ def recorded(trained: Trained) -> Tensor:
             batch.per_token(truncated) & trained.mask,
             batch.offsets,
             "the recorded log-probs were renormalised by top-k or top-p, so their ratio to a full softmax is"
-            " not 1 even for the same weights. Record full log-probs, or use ones that score recomputed.",
+            " not 1 even for the same weights. Record log-probs of the full softmax instead.",
         )
     values = trained.select("tokens.log_probs", values)
     refuse_tokens(

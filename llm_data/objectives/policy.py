@@ -97,10 +97,11 @@ def policy_loss(
     objective = _objective(preset, settings)
     trained = Trained.of(batch)
     log_probs = trained.select("scores.log_probs", scores.log_probs)
+    advantage = _advantages(trained)
     old = _old_policy(trained, log_probs, old_log_probs, objective)
     log_ratio = (log_probs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     ratio = (_episode_log_ratio(log_ratio, batch) if objective.ratio == "episode" else log_ratio).exp()
-    losses, clipped = _surrogate(log_probs, ratio, _advantages(trained), objective)
+    losses, clipped = _surrogate(log_probs, ratio, advantage, objective)
     shown = {
         "clip_fraction": clipped,
         "approx_kl": log_ratio.detach().expm1() - log_ratio.detach(),
@@ -124,6 +125,8 @@ def policy_loss(
 def _objective(preset: str, settings: dict[str, Any]) -> Objective:
     if preset not in PRESETS:
         raise ValueError(f"Unknown preset {preset!r}: use one of {', '.join(PRESETS)}")
+    if unknown := [name for name in settings if not hasattr(PRESETS[preset], name)]:
+        raise TypeError(f"Unknown settings {unknown}: use {', '.join(vars(PRESETS[preset]))}")
     if "reduction" in settings and settings["reduction"] != PRESETS[preset].reduction:
         settings = {"length": None} | settings  # a preset's length belongs to its own reduction
     return replace(PRESETS[preset], **settings) if settings else PRESETS[preset]
@@ -160,10 +163,9 @@ def _advantages(trained: Trained) -> Tensor:
 
 
 def _episode_log_ratio(log_ratio: Tensor, batch: Trajectories) -> Tensor:
-    """Each token takes its episode's mean log-ratio and keeps its own gradient.
+    """Each token takes its episode's mean log-ratio, as in GSPO (Zheng et al. 2025).
 
-    That is GSPO-token (Zheng et al. 2025, section 4.3), which equals GSPO in value and gradient when an
-    episode's tokens share one advantage.
+    With per-token advantages, each keeps a gradient of its own: the paper's GSPO-token.
     """
     episode, row, own = drawn_episodes(batch), token_rows(batch), trained_per_row(batch)
     count = set_sum(own, episode)
@@ -173,9 +175,11 @@ def _episode_log_ratio(log_ratio: Tensor, batch: Trajectories) -> Tensor:
             "this episode's rows are in different micro-batches, and its ratio needs them all. Cut the batch"
             " with micro_batches(max_tokens, together='episode').",
         )
-    fixed = log_ratio.detach()
-    sums = set_sum(fixed.new_zeros(own.shape).index_add(0, row, fixed), episode)
-    return (sums / count.clamp(min=1))[row] + (log_ratio - fixed)
+    sums = set_sum(log_ratio.new_zeros(own.shape).index_add(0, row, log_ratio), episode)
+    mean = (sums / count.clamp(min=1)).index_select(0, row)
+    if batch.tokens.extra.get("advantage", None) is None:
+        return mean
+    return mean.detach() + (log_ratio - log_ratio.detach())
 
 
 def _surrogate(

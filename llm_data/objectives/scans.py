@@ -75,7 +75,9 @@ def scan_on_device(
     # With the policy's tokens at the front, a step's successor is its neighbour.
     goes_on = mask & mask.roll(-1) & (episode == episode.roll(-1))
     goes_on[-1:] = False
-    advantage = torch.where(mask, reward + gamma * torch.where(goes_on, value.roll(-1), bootstrap) - value, 0.0)
+    advantage = torch.where(
+        mask, reward + gamma * torch.where(goes_on, value.roll(-1), bootstrap) - value, 0.0
+    )
     span = 1
     while span < total:
         # Each step has summed `span` deltas, and `goes_on` says whether its episode has more.
