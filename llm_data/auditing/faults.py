@@ -58,6 +58,6 @@ REMEDIES = {
     ),
     "other_weights": (
         "Check that the sampler got the weights and cleared its prefix cache, that it ran this"
-        " checkpoint, and that it saw these prompt ids: the same template, no padding, no second tokenizing."
+        " checkpoint, and that it saw these prompt ids: the same template, no padding, tokenized once."
     ),
 }

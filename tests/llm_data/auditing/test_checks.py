@@ -113,13 +113,16 @@ def test_duplicates_are_a_fault_only_when_chance_cannot_explain_them(lists):
     greedy = Trajectories.from_lists(**lists)
     greedy.rows.temperature = 0.0
     assert remarks(greedy)["duplicate_samples"] == [4, 6]
-    short = Trajectories.from_lists([[1, 2]] * 3, [[0, 1]] * 3, [[0, -0.5]] * 3, group="aab")
+    short = Trajectories.from_lists([[1, 2]] * 3, [[0, 1]] * 3, [[0, -0.5]] * 3, group=list("aab"))
     assert remarks(short)["duplicate_samples"] == [0, 1]
 
 
 def test_groups_with_no_signal_and_unscored_episodes_are_remarks(lists):
     lists["reward"] = [0.1, 0.1, None, 0.1, 0, 1, 0, 1]
-    assert remarks(Trajectories.from_lists(**lists)) == {"no_signal_groups": [0, 1, 2, 3], "unscored_episodes": [2]}
+    assert remarks(Trajectories.from_lists(**lists)) == {
+        "no_signal_groups": [0, 1, 2, 3],
+        "unscored_episodes": [2],
+    }
 
 
 def test_rewarded_truncation_is_read_from_the_finish_or_else_from_the_tokens(lists, tokenizer):
@@ -131,7 +134,9 @@ def test_rewarded_truncation_is_read_from_the_finish_or_else_from_the_tokens(lis
 
 def test_stale_versions_are_a_fault_only_past_a_stated_limit(lists):
     batch = Trajectories.from_lists(**lists)
-    batch.tokens.version = batch.per_token(torch.tensor([4, 8, 9, 9, 9, 9, 9, 9])).where(batch.tokens.mask, -1)
+    batch.tokens.version = batch.per_token(torch.tensor([4, 8, 9, 9, 9, 9, 9, 9])).where(
+        batch.tokens.mask, -1
+    )
     assert [row for row, _, _ in remarks(batch)["stale_versions"]] == [0]
     (finding,) = audit(batch, max_lag=1, version=10).findings
     assert (finding.fault, finding.rows, finding.details) == ("stale_versions", [0, 1], {"lag": 6})
@@ -160,7 +165,10 @@ def test_trained_padding_after_the_stop_token(lists, tokenizer, pad):
 def test_trained_prompt_tokens(lists, tokenizer, count):
     stop = reply_start(lists, 3)
     start = stop - count if count else 0
-    lists["mask"][3][start:stop], lists["log_probs"][3][start:stop] = [True] * (stop - start), [-1] * (stop - start)
+    lists["mask"][3][start:stop], lists["log_probs"][3][start:stop] = (
+        [True] * (stop - start),
+        [-1] * (stop - start),
+    )
     assert findings(lists, tokenizer) == {"trained_prompt": [(3, start, stop)]}
 
 
@@ -218,7 +226,9 @@ def test_real_agent_runs_are_clean(tokenizer, data_dir):
     assert audit(batch, tokenizer=tokenizer).findings == []
 
 
-tokens = st.tuples(st.sampled_from([0, 1, 2, 198, 520, 9531]), st.booleans(), st.sampled_from([0, -1, 1, math.nan]))
+tokens = st.tuples(
+    st.sampled_from([0, 1, 2, 198, 520, 9531]), st.booleans(), st.sampled_from([0, -1, 1, math.nan])
+)
 
 
 @given(st.lists(st.lists(tokens, max_size=9), max_size=5))

@@ -12,7 +12,7 @@ from transformers import TopPLogitsWarper as TopP
 
 from llm_data.auditing import audit
 from llm_data.record import Trajectories
-from tests.llm_data.auditing.rollouts import in_bfloat16, perturbed, prompt_ids, sample, tiny_model
+from tests.llm_data.auditing.rollouts import in_bfloat16, perturbed, sample, tiny_model
 
 slow = pytest.mark.slow
 precisions = pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -184,7 +184,11 @@ def test_torchrls_first_log_prob_is_found_to_be_zero(run):
     )
     torch.manual_seed(0)
     with torch.no_grad():
-        out = wrapper(TensorDict(tokens=policies.Tokens(prompt=torch.tensor([prompt] * 3), batch_size=[3]), batch_size=[3]))
+        out = wrapper(
+            TensorDict(
+                tokens=policies.Tokens(prompt=torch.tensor([prompt] * 3), batch_size=[3]), batch_size=[3]
+            )
+        )
     replies = out["tokens"].response.tolist()
     batch = Trajectories.from_lists(
         [prompt + reply for reply in replies],
