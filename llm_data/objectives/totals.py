@@ -19,7 +19,6 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from tensordict import TensorDict
 from torch import Tensor
 
 from llm_data.objectives.grouping import drawn_episodes, drawn_groups, is_leader, set_sum, trained_per_row
@@ -65,6 +64,6 @@ def shared_by_ranks(totals: Totals, ranks: int) -> Totals:
     return totals | {"ranks": torch.full_like(totals["ranks"], ranks)}
 
 
-def totals_for_rows(totals: Totals, rows: Tensor) -> TensorDict:
+def totals_for_rows(totals: Totals, rows: Tensor) -> Totals:
     """What the micro-batch ``batch[rows]`` carries as its ``totals``."""
-    return TensorDict(totals | {key: totals[key][rows] for key in _PER_ROW}, batch_size=[])
+    return totals | {key: totals[key][rows] for key in _PER_ROW}

@@ -109,7 +109,7 @@ def test_dpo_matches_trl():
         log_probs = padded
 
         def __getattr__(self, name):  # what TRL only logs
-            return torch.zeros_like(padded)
+            return torch.zeros_like(padded, dtype=torch.bool if "top1" in name else None)
 
     inputs = {"input_ids": batch.pad(batch.tokens.ids), "completion_mask": batch.pad(mask.long())}
     inputs |= {"ref_chosen_logps": ref_chosen, "ref_rejected_logps": ref_rejected}
