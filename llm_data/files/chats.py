@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_data.files.forms import Chat, Form
-from llm_data.files.records import TOO_DEEP, Records, check_depth, file_records, table_records
+from llm_data.files.records import TOO_DEEP, Records, as_json, check_depth, file_records, table_records
 
 _ERRORS_KEPT = 20
 
@@ -47,15 +47,19 @@ class ChatReader:
                 check_depth(record)
                 chat = self.form.read(record)
             except (ValueError, RecursionError) as error:
-                self.refuse(TOO_DEEP if isinstance(error, RecursionError) else error)
+                self.refuse(self.place, TOO_DEEP if isinstance(error, RecursionError) else error)
             else:
                 yield chat
         if not self.place:
             raise ChatFileError(f"{name} holds no records")
 
-    def refuse(self, cause: object) -> None:
-        """Treat the record read last as bad: raise, or count it if bad records are being skipped."""
-        error = ChatFileError(f"{self.place}: {cause}")
+    def count(self) -> int:
+        """The number of records, bad ones included. It takes a pass over the source."""
+        return sum(1 for _ in self._records())
+
+    def refuse(self, place: str, cause: object) -> None:
+        """Treat the record at ``place`` as bad: raise, or count it if bad records are being skipped."""
+        error = ChatFileError(f"{place}: {cause}")
         if not self.skip_bad:
             raise error from None
         self.skipped += 1
@@ -67,7 +71,7 @@ class ChatReader:
             return self._file_records(self.source)
         if hasattr(self.source, "with_format"):
             return table_records(self.source.with_format(None))
-        return ((f"record {number}", record) for number, record in enumerate(self.source, 1))
+        return ((f"record {number}", as_json(record)) for number, record in enumerate(self.source, 1))
 
     def _file_records(self, path: Path) -> Records:
         try:

@@ -9,7 +9,7 @@ import gzip
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -51,7 +51,20 @@ def file_records(path: Path, encoding: str | None, is_header: Callable[[list[str
 def table_records(rows: Iterable[dict[str, Any]]) -> Records:
     """Rows of an Arrow table, without the nulls that stand for keys which only other rows have."""
     for number, row in enumerate(rows, 1):
-        yield f"record {number}", {name: _without_nulls(value) for name, value in row.items()}
+        yield f"record {number}", {name: _without_nulls(value) for name, value in as_json(row).items()}
+
+
+def as_json(value: Any) -> Any:
+    """``value`` with its arrays as lists and its dates and the like as text, which is what ``info`` holds."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {key: as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
 def check_depth(record: Any) -> None:

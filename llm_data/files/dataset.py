@@ -1,0 +1,91 @@
+"""Rows for a ``DataLoader`` and the transformers ``Trainer``."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from llm_data.extras import require
+from llm_data.files.arrow import from_arrow
+from llm_data.files.tables import naming, open_table
+from llm_data.record import Trajectories
+
+_IGNORED_LABEL = -100
+
+
+class TrajectoryDataset(Dataset[Trajectories]):
+    """A map-style data set whose items are batches of one row. A loader's batch is read in one gather.
+
+    Args:
+        source: ``Trajectories``, a replay buffer, or the path of a .parquet or .arrow file. An Arrow file
+            is memory-mapped, so workers share it and it may be larger than memory.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._source = _FileRows(Path(source).absolute()) if isinstance(source, str | os.PathLike) else source
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> Trajectories:
+        return self.__getitems__([range(len(self))[index]])
+
+    def __getitems__(self, indices: Sequence[int]) -> Trajectories:
+        batch: Trajectories = self._source[list(indices)]
+        return batch
+
+
+class _FileRows:
+    """A table's rows by number. It pickles as its path, so that no worker is sent the table."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with naming(path):
+            self._table = open_table(path)
+            from_arrow(self._table.slice(0, 1))
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, indices: list[int]) -> Trajectories:
+        # `take` would first join the file's chunks in memory.
+        rows = [self._table.slice(range(len(self))[index], 1) for index in indices]
+        with naming(self._path):
+            return from_arrow(require("pyarrow", "files").concat_tables(rows or [self._table.slice(0, 0)]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _FileRows, (self._path,)
+
+
+def collate(
+    rows: Trajectories | Sequence[Trajectories] | Sequence[Tensor], pad_id: int = 0, multiple_of: int = 1
+) -> dict[str, Tensor]:
+    """Right-padded ``input_ids``, ``attention_mask`` and ``labels``, as a causal language model takes them.
+
+    The labels are the policy's tokens, or every token of the plain id tensors that ``IndexedDataset``
+    gives. Padding is neither attended to nor trained on, so any ``pad_id`` will do. The width is rounded
+    up to ``multiple_of``.
+    """
+    batch = _joined(rows)
+    ids = batch.tokens.ids
+    flat = {
+        "input_ids": (ids, pad_id),
+        "attention_mask": (torch.ones_like(ids), 0),
+        "labels": (ids.masked_fill(~batch.tokens.mask, _IGNORED_LABEL), _IGNORED_LABEL),
+    }
+    lengths = batch.lengths
+    width = -(-max(lengths.tolist(), default=0) // multiple_of) * multiple_of
+    real = torch.arange(width, device=ids.device) < lengths[:, None]
+    return {name: ids.new_full(real.shape, fill).masked_scatter_(real, v) for name, (v, fill) in flat.items()}
+
+
+def _joined(rows: Any) -> Trajectories:
+    if isinstance(rows, Trajectories):
+        return rows
+    if isinstance(rows[0], Trajectories):
+        return Trajectories.cat(rows)
+    return Trajectories.from_lists(rows, [torch.ones(len(ids), dtype=torch.bool) for ids in rows])
