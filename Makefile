@@ -2,7 +2,7 @@
 PYTHON ?= python3
 REF ?= $(BASE)
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --python $(BIN)/python --quiet --compile-bytecode -c constraints.txt
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --quiet -c constraints.txt
 
 .PHONY: quickstart test test-slow test-gpu test-vllm lint bench bench-peers
 
