@@ -2,7 +2,7 @@
 PYTHON ?= python3
 REF ?= $(BASE)
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --python $(BIN)/python --quiet -c constraints.txt
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --quiet --compile-bytecode -c constraints.txt
 
 .PHONY: quickstart test test-slow test-gpu test-vllm lint bench bench-peers
 
@@ -49,4 +49,5 @@ bench-peers: .venv/.dev
 
 .venv/.dev: .venv/.library
 	$(INSTALL) -e '.[transformers,math,files,ray,gate]' --group dev --group peers
+	$(INSTALL) --no-deps verl==0.9.1  # for its DataProto alone
 	touch $@

@@ -9,6 +9,7 @@ from typing import Any
 from llm_data.chat import tokenize_chats
 from llm_data.extras import require
 from llm_data.files import read_chats
+from llm_data.files.tables import is_trajectory_file, read_trajectories
 from llm_data.record import Trajectories
 from llm_replay.buffer import ReplayBuffer
 
@@ -69,6 +70,8 @@ def open_rollouts(path: Path, tokenizer: Any) -> Iterator[Any]:
 
 
 def _read_file(path: Path, tokenizer: Any) -> Trajectories:
+    if is_trajectory_file(path):
+        return read_trajectories(path)
     chats = read_chats(path)
     if tokenizer is None:
         raise ValueError(f"{path} is read as a file of chats, which needs --tokenizer")
