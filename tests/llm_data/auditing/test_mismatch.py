@@ -1,5 +1,7 @@
 """Faults that need a model, planted in real rollouts: a tiny model's, and in slow runs pretrained ones'."""
 
+import inspect
+import json
 import math
 from types import SimpleNamespace
 
@@ -26,8 +28,11 @@ def run(request, tokenizer):
     if request.param == "gpt2":
         tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
         model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    elif request.param == "smollm":
+        model = request.getfixturevalue("smollm")
     else:
-        model = tiny_model(tokenizer) if request.param == "tiny" else request.getfixturevalue("smollm")
+        tokenizer = tokenizer.train_new_from_iterator([inspect.getsource(json.decoder)], vocab_size=1000)
+        model = tiny_model(tokenizer)
     rollouts = sample(model, tokenizer, top_k=12, top_p=0.7, repetition_penalty=1.0)
     logits = {"float32": rollouts.logits(), "bfloat16": rollouts.logits(in_bfloat16(model))}
     return SimpleNamespace(rollouts=rollouts, model=model, tokenizer=tokenizer, logits=logits)
