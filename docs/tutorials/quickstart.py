@@ -17,7 +17,7 @@ from tqdm import trange
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llm_data import StageTimer, group_advantages, policy_loss, read_chats, score, stage
-from llm_envs import ChatEnv, Collector, Sampling, TransformersPolicy, evaluate
+from llm_envs import ChatEnv, Collector, Sampling, TransformersPolicy, VLLMPolicy, VLLMServerPolicy, evaluate
 from llm_envs.tasks import gsm8k
 from llm_replay import GroupSampler, LazyMemmapStorage, ReplayBuffer
 
@@ -91,6 +91,20 @@ def load_task(data):
     return gsm8k(chats[:-held_out]), gsm8k(chats[-held_out:]), 96
 
 
+def make_policy(args, model, tokenizer, sampling):
+    if args.vllm is None:
+        return TransformersPolicy(model, tokenizer, sampling)
+    if args.vllm != "local":
+        return VLLMServerPolicy(args.vllm, tokenizer, sampling)
+    from vllm import LLM
+
+    small = {"max_model_len": 1024, "gpu_memory_utilization": 0.3, "enforce_eager": True}
+    engine = LLM(
+        args.model, dtype="float32", logprobs_mode="processed_logprobs", enable_chunked_prefill=False, **small
+    )
+    return VLLMPolicy(engine, tokenizer, sampling)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
@@ -98,6 +112,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--data", type=Path, help="question/answer JSONL with numeric answers, such as GSM8K")
+    parser.add_argument("--vllm", help="sample with vLLM: 'local', or the URL of a freshly started server")
     args = parser.parse_args()
 
     try:
@@ -106,7 +121,7 @@ def main():
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(args.device)
     except (OSError, ValueError) as error:
         parser.exit(2, f"error: {error}\n")
-    policy = TransformersPolicy(model, tokenizer, Sampling(max_new_tokens=max_new_tokens))
+    policy = make_policy(args, model, tokenizer, Sampling(max_new_tokens=max_new_tokens))
 
     Path("runs").mkdir(exist_ok=True)
     run = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))

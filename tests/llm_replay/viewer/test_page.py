@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from llm_data import Trajectories, Transcript, read_chats, score, tokenize_chats
-from llm_replay import view
+from llm_replay.viewer import view
 from tests.llm_data.scoring.models import tiny_model
 
 MARKUP = "</script><img src=x onerror=alert(1)><!-- $data &amp; \x1b[31m"
@@ -42,7 +42,9 @@ def test_a_group_stands_side_by_side_and_text_stays_text(open_page, run, tokeniz
     replies = tab.locator(".reply .assistant .text")
     for shown, reply in zip(replies.all_text_contents(), REPLIES, strict=True):
         assert reply.replace("\x1b", r"\x1b") in shown
-    assert replies.nth(0).bounding_box()["y"] == replies.nth(1).bounding_box()["y"]
+    assert (
+        tab.locator(".reply").nth(0).bounding_box()["y"] == tab.locator(".reply").nth(3).bounding_box()["y"]
+    )
     tab.click(".reply >> text=info")
     assert "onerror" in tab.locator(".reply .aside .text").inner_text()
     assert tab.inner_text("h1").startswith("</script><img")
