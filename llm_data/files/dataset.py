@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from llm_data.extras import require
 from llm_data.files.arrow import from_arrow
 from llm_data.files.tables import naming, open_table
+from llm_data.kernels.ragged import offsets_of
 from llm_data.record import Trajectories
 
 _IGNORED_LABEL = -100
@@ -88,4 +89,6 @@ def _joined(rows: Any) -> Trajectories:
         return rows
     if isinstance(rows[0], Trajectories):
         return Trajectories.cat(rows)
-    return Trajectories.from_lists(rows, [torch.ones(len(ids), dtype=torch.bool) for ids in rows])
+    ids = torch.cat(list(rows))
+    offsets = offsets_of(torch.tensor([len(row) for row in rows]))
+    return Trajectories.from_flat(ids, offsets, torch.ones_like(ids, dtype=torch.bool))

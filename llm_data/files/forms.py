@@ -72,6 +72,8 @@ class Form:
         # Tables fill the gaps of mixed records with null, or with NaN by way of pandas.
         filled = tuple(name for name, value in record.items() if value is not None and value == value)
         found = _locate(filled, self._columns)
+        if _plain(reply := found.get("completion")) in _REFERENCES and _is_data(record[reply]):
+            found = {part: name for part, name in found.items() if part != "completion"}
 
         def part(name: str, read: Callable[[Any], Any]) -> Any:
             try:
@@ -89,6 +91,12 @@ class Form:
 
 def _says_something(message: Message) -> bool:
     return bool(message["content"].strip()) or len(message) > 2
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a reference answer is for a reward function alone, as test cases or accepted spellings are."""
+    items = value if isinstance(value, list) else [value]
+    return isinstance(value, dict | list) and not (items and all(map(is_message, items)))
 
 
 def _plain(name: Any) -> str:

@@ -65,7 +65,7 @@ class IndexedDataset(Dataset[Tensor]):
         return IndexedDataset, (self._index_path,)
 
     def trajectories(self, indices: Iterable[int]) -> Trajectories:
-        """The chosen sequences as a batch. The format has no mask, so all but their first tokens are trained."""
+        """The chosen sequences as a batch. The format has no mask, so all but first tokens are trained."""
         sequences = [self._sequence(int(index)) for index in indices]
         ids = np.concatenate([self._ids[:0], *sequences], dtype=np.int64, casting="unsafe")
         offsets = offsets_of(torch.tensor([len(sequence) for sequence in sequences], dtype=torch.int64))
@@ -121,7 +121,7 @@ def _mapped(path: Path) -> NDArray[np.uint8]:
 
 
 def _read_header(index: NDArray[np.uint8], path: Path) -> tuple[np.dtype[Any], int, int, int | None]:
-    """The ids' type, the number of sequences, where their lengths start, and the number of document bounds."""
+    """The ids' type, how many sequences, where their lengths start, and how many document bounds."""
     head = index[: _HEADER.size + 8].tobytes()
     if head.startswith(b"TNTIDX"):
         # Some of its writers add 1 to every id and some do not, and the file does not say which.
@@ -162,7 +162,7 @@ def _checked_ids(item: Any, vocab_size: int, first: int) -> tuple[NDArray[Any], 
 def _index(lengths: NDArray[np.int32], code: int, layout: str) -> bytes:
     count = len(lengths)
     pointers = (lengths.cumsum(dtype="<i8") - lengths) * np.dtype(_DTYPES[code]).itemsize
-    header, body = _HEADER.pack(_MAGIC, 1, code, count), lengths.tobytes() + pointers.tobytes()
+    header, body = _HEADER.pack(_MAGIC, 1, code, count), b"".join([lengths.tobytes(), pointers.tobytes()])
     if layout == "fairseq":
         return header + body
     return header + struct.pack("<Q", count + 1) + body + np.arange(count + 1, dtype="<i8").tobytes()

@@ -137,7 +137,7 @@ def _add_part(message: Message, part: Any) -> list[Message]:
     )
     match str(part.get("type", "text")).strip().lower():
         case "text" | "input_text" | "output_text" | "refusal":
-            message["content"] += as_text(body)
+            message["content"] += as_text(part if body is None else body)
         case "reasoning" | "thinking":
             message["reasoning_content"] = message.get("reasoning_content", "") + as_text(body)
         case "tool_call" | "tool_use":
@@ -158,7 +158,9 @@ def _read_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"expected a tool call with a 'name', found {reprlib.repr(call)}")
-    arguments = next((function[key] for key in ("arguments", "input", "parameters") if function.get(key)), {})
+    arguments: Any = next(
+        (function[key] for key in ("arguments", "input", "parameters") if function.get(key)), {}
+    )
     # Arguments that are not JSON stay as the model wrote them: a failed call is part of the record.
     read = {"type": "function", "function": {"name": function["name"], "arguments": decoded(arguments)}}
     return read if call.get("id") is None else {"id": call["id"], **read}
