@@ -1,0 +1,109 @@
+"""The layout that verl and TorchRL share: prompts padded on the left, then responses padded on the right.
+
+Neither has a place for turns, versions, sampling settings or users' fields. Those ride along under the
+name ``llm_data``, one entry a row, so they survive when the other library reorders or splits the batch.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llm_data.kernels.ragged import offsets_of
+from llm_data.record import Trajectories
+from llm_data.record.fields import Columns
+from llm_data.record.info import info_columns
+
+CARRIED = "llm_data"
+_NATIVE = ("tokens.ids", "tokens.mask", "tokens.log_probs")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a batch's tokens lie in a [B, P + R] tensor."""
+
+    real: Tensor
+    """[B, P + R]: true at a token, false at padding."""
+    prompt_width: int
+
+    @classmethod
+    def of(cls, batch: Trajectories, prompt_width: int | None, response_width: int | None) -> "Layout":
+        """Each width defaults to the batch's longest. Nothing is ever truncated."""
+        prompts = batch.rows.prompt_length.long()
+        responses = batch.lengths - prompts
+        left, right = _width("prompt", prompts, prompt_width), _width("response", responses, response_width)
+        slots = torch.arange(-left, right, device=prompts.device)
+        return cls((slots >= -prompts[:, None]) & (slots < responses[:, None]), left)
+
+    def pad(self, values: Tensor, fill: float = 0) -> Tensor:
+        """[T, ...] to [B, P + R, ...]."""
+        padded = values.new_full((*self.real.shape, *values.shape[1:]), fill)
+        padded[self.real] = values
+        return padded
+
+    def split(self, padded: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, P + R, ...] to its prompt and its response."""
+        return padded[:, : self.prompt_width].contiguous(), padded[:, self.prompt_width :].contiguous()
+
+
+def _width(part: str, lengths: Tensor, width: int | None) -> int:
+    longest = max(lengths.tolist(), default=0)
+    if width is not None and longest > width:
+        raise ValueError(
+            f"row {int(lengths.argmax())} has a {part} of {longest} tokens; the limit is {width}"
+        )
+    return longest if width is None else width
+
+
+def carry(batch: Trajectories, layout: Layout) -> tuple[Columns, list[dict[str, Any]]]:
+    """What the other library has no place for: [B, ...] tensors, and one object a row for the rest."""
+    tensors: Columns = {}
+    objects = [{"info": info} for info in batch.info]
+    turn_counts = batch.turn_offsets.diff().tolist()
+    for key, values in batch.columns().items():
+        if key.startswith("rows."):
+            tensors[f"{CARRIED}.{key}"] = values.clone()
+        elif key.startswith("tokens.") and key not in _NATIVE:
+            tensors[f"{CARRIED}.{key}"] = layout.pad(values)
+        elif key.startswith("turns."):
+            for row, piece in zip(objects, values.cpu().split(turn_counts), strict=True):
+                row[key] = piece.clone()
+    return tensors, objects
+
+
+def restore(
+    batch: Trajectories, tensors: Mapping[str, Any], objects: Sequence[Any], real: Tensor
+) -> Trajectories:
+    """``batch``, made from the other library's own fields, with what ``carry`` sent along put back.
+
+    The tokens, the mask, the log-probs and any reward are the other library's, which may have changed them.
+    """
+    columns = batch.columns()
+    for name, values in tensors.items():
+        if (key := name.removeprefix(f"{CARRIED}.")) != name:
+            columns[key] = values[real] if key.startswith("tokens.") else values.clone()
+    columns["rows.reward"] = batch.rows.reward.where(~batch.rows.reward.isnan(), columns["rows.reward"])
+    columns["tokens.version"] = columns["tokens.version"].where(batch.tokens.mask, -1)
+    if len(objects):
+        columns |= {key: torch.cat([row[key] for row in objects]) for key in objects[0] if key != "info"}
+        columns["turn_offsets"] = offsets_of(torch.tensor([len(row["turns.role"]) for row in objects]))
+        columns |= info_columns([row["info"] for row in objects], len(batch))
+    restored = Trajectories.from_columns(columns).to(real.device)
+    restored.validate()
+    return restored
+
+
+def unpadded(
+    ids: Tensor, real: Tensor, mask: Tensor, log_probs: Tensor | None, **fields: Any
+) -> Trajectories:
+    """A batch from [B, L] tensors. ``fields`` go to ``from_flat``."""
+    flat = None if log_probs is None else log_probs.detach().float().where(mask, 0.0)[real]
+    return Trajectories.from_flat(ids[real], offsets_of(real.sum(1)), mask[real], flat, **fields)
+
+
+def widened(response: Tensor, width: int) -> Tensor:
+    """[B, R, ...] to [B, width, ...], with zeros under the prompt."""
+    zeros = response.new_zeros(len(response), width - response.shape[1], *response.shape[2:])
+    return torch.cat([zeros, response], 1)
