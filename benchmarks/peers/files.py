@@ -1,0 +1,106 @@
+"""Files
+
+Chats of four turns and about 190 tokens, in JSONL, with SmolLM2's tokenizer. `llm-replay import` runs in a
+warm process, so start-up does not flatter its scaling. Its peer loads the file with `datasets` and maps
+batched `apply_chat_template` over it, which gives ids but no masks. The Parquet batch is 2,048 rows of 512
+tokens; the peer starts from Python lists of the ids, masks and log-probs, and reads them back as tensors.
+"""
+
+import json
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.peers.harness import Remote, Row, interleave, race
+from llm_data.files import read_trajectories, write_trajectories
+from llm_data.record import Trajectories
+from llm_replay.cli import importing
+from llm_replay.cli.main import build_parser
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECORDS = 1_500
+
+
+def write_chats(path, count, tokenizer):
+    rng = random.Random(0)
+    words = [word for word in tokenizer.batch_decode([[i] for i in range(300, 6000)]) if word.startswith(" ")]
+    with path.open("w", encoding="utf-8") as file:
+        for number in range(count):
+            messages = [
+                {"role": role, "content": "".join(rng.choices(words, k=rng.randint(10, 60))).strip()}
+                for role in ("user", "assistant") * 2
+            ]
+            print(json.dumps({"id": number, "messages": messages}), file=file)
+
+
+def importer(path):
+    args = build_parser().parse_args(["import", path, f"{path}.store", "--tokenizer", TOKENIZER, "--quiet"])
+    tokenizer = importing.load_tokenizer(args)
+    importing.load_tokenizer = lambda _: tokenizer  # loading it is start-up
+
+    def work():
+        args.run(args)
+        shutil.rmtree(args.output)
+
+    return work
+
+
+def datasets_importer(path, tokenizer):
+    import datasets
+
+    def tokenize(rows):
+        return {"ids": tokenizer.apply_chat_template(rows["messages"], return_dict=True)["input_ids"]}
+
+    def work():
+        with tempfile.TemporaryDirectory() as cache:
+            data = datasets.Dataset.from_json(str(path), cache_dir=cache)
+            data.map(tokenize, batched=True, remove_columns=["messages"], new_fingerprint="ids")
+
+    return work
+
+
+def import_rows(folder):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    small, large = folder / "small.jsonl", folder / "large.jsonl"
+    write_chats(small, RECORDS, tokenizer)
+    write_chats(large, 10 * RECORDS, tokenizer)
+    with Remote(importer, str(small)) as once, Remote(importer, str(large)) as tenfold:
+        peers = {"datasets": datasets_importer(small, tokenizer)}
+        yield race(f"import {RECORDS:,} chats", once, peers, seconds=0)
+        times = interleave({"once": once, "tenfold": tenfold}, seconds=0, rounds=2)
+    yield Row("import 10x the chats: time", "x", times["tenfold"] / times["once"], note="at most 11")
+    note = f"{once.peak_bytes / 2**20:.0f} MiB, then {tenfold.peak_bytes / 2**20:.0f} MiB"
+    yield Row("import 10x the chats: peak memory", "x", tenfold.peak_bytes / once.peak_bytes, note=note)
+
+
+def parquet_rows(folder):
+    import datasets
+
+    total = 2048 * 512
+    mask = torch.arange(total) % 512 >= 256
+    ids, offsets = torch.randint(50_000, (total,)), torch.arange(2049) * 512
+    batch = Trajectories.from_flat(ids, offsets, mask, -torch.rand(total) * mask)
+    lists = {name: rows for name, rows in batch.to_lists().items() if name in ("ids", "mask", "log_probs")}
+    ours, theirs = folder / "ours.parquet", folder / "theirs.parquet"
+
+    def read_theirs():
+        with tempfile.TemporaryDirectory() as cache:
+            return datasets.Dataset.from_parquet(str(theirs), cache_dir=cache).with_format("torch")[:]
+
+    peers = {"datasets": lambda: datasets.Dataset.from_dict(lists).to_parquet(theirs)}
+    yield race("write Parquet", lambda: write_trajectories(batch, ours), peers, seconds=1)
+    yield race("read Parquet", lambda: read_trajectories(ours), {"datasets": read_theirs}, seconds=1)
+
+
+def run():
+    import datasets
+
+    datasets.disable_progress_bars()
+    with tempfile.TemporaryDirectory() as folder:
+        yield from import_rows(Path(folder))
+        yield from parquet_rows(Path(folder))

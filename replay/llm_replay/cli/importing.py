@@ -1,0 +1,162 @@
+"""``llm-replay import``: conversations or tokenised files into a store, a batch at a time."""
+
+import argparse
+import itertools
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llm_data.chat import tokenize_chats
+from llm_data.files.chats import ChatReader, read_chats
+from llm_data.files.forms import USUAL_COLUMNS, Chat
+from llm_data.files.indexed import IndexedDataset
+from llm_data.files.tables import count_trajectories, is_trajectory_file, iter_trajectories
+from llm_data.record import Trajectories
+from llm_replay.cli._inputs import load_tokenizer
+from llm_replay.cli._outputs import (
+    FORMATS,
+    add_output_arguments,
+    is_file_name,
+    progress,
+    write_file,
+    write_store,
+)
+
+_BATCH_RECORDS = 256
+
+
+def add_parser(subparsers: Any) -> Any:
+    parser = subparsers.add_parser(
+        "import", help="tokenise conversations, or copy exported rows, into a store"
+    )
+    parser.add_argument(
+        "sources",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="chats, an exported Parquet or Arrow file, or an .idx",
+    )
+    parser.add_argument(
+        "output", type=Path, help=f"the folder of a new store, or a file that ends in {FORMATS}"
+    )
+    parser.add_argument("--tokenizer", help="a name or a folder; chats need one")
+    parser.add_argument("--chat-template", type=Path, help="a Jinja file to use in place of the tokenizer's")
+    parser.add_argument(
+        "--column",
+        type=_column,
+        action="append",
+        default=[],
+        metavar="PART=NAME",
+        help=f"where the names are unusual, the column of one of: {', '.join(USUAL_COLUMNS)}",
+    )
+    parser.add_argument("--reward", metavar="NAME", help="the column that holds each chat's reward")
+    parser.add_argument("--encoding", help="that of text files which are not Unicode, such as cp1252")
+    parser.add_argument(
+        "--skip-bad", action="store_true", help="skip and count bad records instead of stopping"
+    )
+    add_output_arguments(parser)
+    return parser
+
+
+def run(args: argparse.Namespace) -> int:
+    for source in args.sources:
+        if not source.is_file():
+            raise FileNotFoundError(f"{source} is not a file")
+    tokenizer = load_tokenizer(args)
+    batches = itertools.chain.from_iterable(_batches(source, args, tokenizer) for source in args.sources)
+    if is_file_name(args.output):
+        rows = write_file(batches, args, tokenizer)
+    else:
+        rows = write_store(batches, args.output)
+    print(f"Wrote {rows:,} rows to {args.output}")
+    return 0
+
+
+def _column(text: str) -> tuple[str, str | None]:
+    part, equals, name = text.partition("=")
+    if not equals or part not in USUAL_COLUMNS:
+        raise argparse.ArgumentTypeError(f"must be PART=NAME, such as prompt=task, not {text!r}")
+    return part, name or None
+
+
+def _batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Iterator[Trajectories]:
+    if source.suffix in (".idx", ".bin"):
+        dataset = IndexedDataset(source)
+        total = len(dataset)
+        spans = (range(total)[start : start + _BATCH_RECORDS] for start in range(0, total, _BATCH_RECORDS))
+        batches: Iterator[Trajectories] = map(dataset.trajectories, spans)
+    elif is_trajectory_file(source):
+        total, batches = count_trajectories(source), iter_trajectories(source, _BATCH_RECORDS)
+    else:
+        yield from _chat_batches(source, args, tokenizer)
+        return
+    with progress(args, source.name, total, "rows") as bar:
+        for batch in batches:
+            yield batch
+            bar.update(len(batch))
+
+
+def _chat_batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Iterator[Trajectories]:
+    reader = read_chats(source, columns=dict(args.column), skip_bad=args.skip_bad, encoding=args.encoding)
+    total = reader.count()
+    if tokenizer is None:
+        raise ValueError(f"{source} is read as a file of chats, which needs --tokenizer")
+    chats = ((reader.place, chat) for chat in reader)
+    with progress(args, source.name, total, "records") as bar:
+        while chunk := list(itertools.islice(chats, _BATCH_RECORDS)):
+            try:
+                yield _tokenized([chat for _, chat in chunk], tokenizer, args.reward)
+            except (TypeError, ValueError):
+                yield from _one_by_one(chunk, reader, tokenizer, args.reward)
+            bar.update(len(chunk))
+        bar.update(total - bar.n)
+    if reader.skipped == total:
+        raise ValueError(f"every record is bad. The first: {reader.errors[0]}")
+    if reader.skipped:
+        print(
+            *reader.errors,
+            f"Skipped {reader.skipped:,} of {total:,} records of {source}",
+            sep="\n",
+            file=sys.stderr,
+        )
+
+
+def _one_by_one(
+    chunk: list[tuple[str, Chat]], reader: ChatReader, tokenizer: Any, reward: str | None
+) -> Iterator[Trajectories]:
+    """Find the chats of a failed chunk that are at fault, and keep the rest."""
+    kept = []
+    for place, chat in chunk:
+        try:
+            kept.append(_tokenized([chat], tokenizer, reward))
+        except (TypeError, ValueError) as error:
+            reader.refuse(place, str(error).removeprefix("Chat 0: "))
+    if kept:
+        yield Trajectories.cat(kept)
+
+
+def _tokenized(chats: list[Chat], tokenizer: Any, reward: str | None) -> Trajectories:
+    batch = tokenize_chats(chats, tokenizer)
+    if reward is not None:
+        if any(chat.rejected for chat in chats):
+            raise ValueError("a preference pair has the rewards 1 and 0, so --reward does not apply")
+        batch.rows.reward = torch.tensor([_reward(info or {}, reward) for info in batch.info])
+    return batch
+
+
+def _reward(info: dict[str, Any], name: str) -> float:
+    """A number or a boolean, or its text in a CSV file. Null or an empty cell leaves the chat unscored."""
+    if name not in info:
+        raise ValueError(f"there is no column {name!r} for the reward; the other columns are {list(info)}")
+    text = str(info[name]).strip().lower()
+    try:
+        value = float({"true": "1", "false": "0", "none": "nan", "": "nan"}.get(text, text))
+    except ValueError:
+        value = math.inf
+    if math.isinf(value):
+        raise ValueError(f"the reward in column {name!r} is {info[name]!r}, not a finite number such as 0.5")
+    return value
