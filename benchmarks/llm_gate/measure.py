@@ -124,7 +124,7 @@ def _time(sides: list[Side], settings: Settings) -> list[list[float]]:
     calls = _calibrate(sides)
     times: list[list[float]] = [[] for _ in sides]
     start = time.perf_counter()
-    while not _enough(times, (time.perf_counter() - start) / settings.seconds, settings.threshold):
+    while not _enough(times, calls * sum(map(sum, times)), time.perf_counter() - start, settings):
         # A move to another core costs whichever side goes first, so they take turns at going first.
         turn = len(times[0]) // TURNS_PER_CORE
         step = -1 if turn // 2 % 2 else 1
@@ -133,19 +133,21 @@ def _time(sides: list[Side], settings: Settings) -> list[list[float]]:
     return times
 
 
-def _enough(times: list[list[float]], spent: float, threshold: float) -> bool:
-    """Stop early once the answer is sharp, and go on for up to three times as long while it is open.
+def _enough(times: list[list[float]], timed: float, elapsed: float, settings: Settings) -> bool:
+    """Stop early once the answer is sharp, and go on for longer while it is open.
 
-    ``spent`` is the share of the benchmark's time that has gone.
+    A busy machine fits few rounds in a second, so an open answer is given up only when the calls
+    themselves have taken three times the usual, or the clock has run for ten times.
     """
-    if len(times[0]) < MIN_ROUNDS or spent < 1 / 3:
+    rounds, seconds, threshold = len(times[0]), settings.seconds, settings.threshold
+    if rounds < MIN_ROUNDS or elapsed < seconds / 3:
         return False
-    if len(times) == 1 or spent > 3:
+    if len(times) == 1 or timed > 3 * seconds or elapsed > 10 * seconds:
         return True
     _, low, high = _compare(*times)
-    if len(times[0]) < GOOD_ROUNDS or low <= threshold <= high:
+    if rounds < GOOD_ROUNDS or low <= threshold <= high:
         return False
-    return spent > 1 or (high - low) / (1 + low) < threshold / 2
+    return elapsed > seconds or (high - low) / (1 + low) < threshold / 2
 
 
 def _peaks(sides: list[Side], first: list[Message]) -> list[dict[str, int]]:

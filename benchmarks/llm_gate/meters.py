@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-LINUX = sys.platform == "linux"
+PEAK_RESET = Path("/proc/self/clear_refs")  # Only Linux has it, and not every sandbox.
 LIBC = ctypes.CDLL(None)
 
 
@@ -31,12 +31,14 @@ def own_time(work: Callable[[], Any]) -> tuple[Any, float | None]:
     That holds when it never waited and no other thread worked. CPU time is then the time that the work
     would take on an idle machine, whatever else this one is doing.
     """
-    waits, process = _waits(), time.process_time()
+    waits, wall, process = _waits(), time.perf_counter(), time.process_time()
     start = time.thread_time()
     result = work()
     thread = time.thread_time() - start
     alone = time.process_time() - process < 1.01 * thread + 20e-6
-    return result, thread if alone and _waits() == waits else None
+    # Some sandboxes count CPU time in coarse ticks, which shows as none at all or as more than has passed.
+    credible = 0 < thread < 1.01 * (time.perf_counter() - wall)
+    return result, thread if alone and credible and _waits() == waits else None
 
 
 def _waits() -> int:
@@ -47,11 +49,11 @@ class ResidentPeak:
     """How far the resident set rises from now on. It sees every allocator, but only on Linux."""
 
     def __init__(self) -> None:
-        if LINUX:
+        if PEAK_RESET.exists():
             # Freed memory that stayed resident could be used again unseen.
             if hasattr(LIBC, "malloc_trim"):
                 LIBC.malloc_trim(0)
-            Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+            PEAK_RESET.write_text("5")
         self._start = self._high_water()
 
     def read(self) -> dict[str, int]:
@@ -59,7 +61,7 @@ class ResidentPeak:
 
     @staticmethod
     def _high_water() -> int:
-        if not LINUX:
+        if not PEAK_RESET.exists():
             return 0
         return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
 

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -85,7 +86,8 @@ class Side:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
-        arguments = [argument.replace(f"{project.root}/", f"{self.tree}/") for argument in settings.arguments]
+        root = re.compile(re.escape(str(project.root)) + "(?=/|$)")
+        arguments = [root.sub(lambda _: str(self.tree), argument) for argument in settings.arguments]
         arguments += [f"--basetemp={folder}/tmp", "--maxfail=0", *self._targets]
         self.send(root=project.root, tree=self.tree, files=project.files, arguments=arguments)
 

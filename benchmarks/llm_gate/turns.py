@@ -28,7 +28,7 @@ class Turns:
 
     def __init__(self, connection: Connection) -> None:
         self.finished = False
-        self.rounds = 0
+        self.rounds = 0  # How many have returned.
         self._connection = connection
         self._since_setup = meters.ResidentPeak()
         self._order: Message | None = None
@@ -69,14 +69,15 @@ class Turns:
         return self._order
 
     def _carry_out(self, order: Message, fixture: Any, runner: Runner, loops: range | None) -> Any:
-        self.rounds += 1
         if order["do"] != "time":
             gauges: dict[str, Any] = {"resident": meters.ResidentPeak, "traced": meters.TracedPeak}
             gauge = self._since_setup if order["do"] == "first" else gauges[order["do"]]()
             outcome = runner(loops)
             self._order, self._reply = None, {"peaks": gauge.read()}
+            self.rounds += 1
             return outcome
         outcome, cpu = meters.own_time(lambda: runner(loops))
+        self.rounds += 1
         so_far = self._reply or {"calls": 0, "seconds": 0.0, "cpu": 0.0}
         # A test that chose its own timer is timed by that alone.
         use_cpu = cpu is not None and so_far["cpu"] is not None and fixture._timer is time.perf_counter

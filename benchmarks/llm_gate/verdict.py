@@ -85,9 +85,8 @@ def judge(result: Result, settings: Settings, accepted: list[Acceptance]) -> Non
     """Settle ``result`` if its measurements allow."""
     threshold = settings.threshold
     estimates = [m.estimate for m in result.measurements]
-    slower = _vote(
-        [e.value > threshold and e.low > 0 for e in estimates], estimates[0].value > SUSPICIOUS * threshold
-    )
+    suspicious = estimates[0].value > SUSPICIOUS * threshold or estimates[0].high > threshold
+    slower = _vote([e.value > threshold and e.low > 0 for e in estimates], suspicious)
     growths = {gauge: [_growth(m, gauge) for m in result.measurements] for gauge in MEMORY_FLOORS}
     grew = {gauge: _vote([g > settings.memory_threshold for g in growths[gauge]]) for gauge in growths}
     faster = all(e.value < -threshold and e.high < 0 for e in estimates)

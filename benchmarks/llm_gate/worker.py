@@ -82,7 +82,7 @@ class Worker:
             if self._turns.finished:
                 return {"event": "passed"}
             if self._turns.rounds == rounds:
-                return {"event": "skipped", "detail": "it never called the benchmark fixture"}
+                return {"event": "skipped", "detail": "it timed no call with the benchmark fixture"}
 
 
 def main(descriptor: int) -> int:

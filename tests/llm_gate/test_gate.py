@@ -83,7 +83,7 @@ def mixed(tmp_path_factory):
         }
     )
     before, markdown = repo.snapshot(), repo.root.with_name("report.md")
-    run = repo.gate("benchmarks", f"--benchmark-gate-markdown={markdown}")
+    run = repo.gate("benchmarks", f"--benchmark-gate-markdown={markdown}", f"--rootdir={repo.root}")
     run.untouched, run.markdown = repo.snapshot() == before, markdown.read_text()
     return run
 

@@ -47,6 +47,11 @@ def test_a_verdict_takes_just_these_measurements(changes, status):
     assert verdict(map(measurement, [*changes, 9.0])) == (status, len(changes))
 
 
+def test_a_measurement_too_noisy_to_rule_out_a_slowdown_is_repeated():
+    noisy = Measurement(None, Sample([0.8, 0.9, 1.0, 1.0, 1.2, 1.3], {}), Sample([1.0] * 6, {}))
+    assert verdict([noisy, *[measurement(0.1)] * 3]) == ("slower", 4)
+
+
 @given(st.lists(st.tuples(st.floats(-0.5, 0.5), st.sampled_from([0, 9 * MIB])), min_size=4, max_size=4))
 def test_four_measurements_always_settle_and_fewer_than_three_never_fail(draws):
     status, taken = verdict(measurement(change, peak) for change, peak in draws)
