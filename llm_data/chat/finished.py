@@ -114,9 +114,9 @@ def _reply(template: Template, messages: list[Message], index: int, tools: list[
             context, text = prompt, f"{reasoning}\n{closing_tag(opened)}\n\n{text.lstrip()}"
         else:
             warnings.warn(str(template.error("leaves out reasoning, so it is not trained.")), stacklevel=1)
-    if not template.endings.last and index + 1 < len(messages):
+    if not template.frame.closer and index + 1 < len(messages):
         is_call = messages[index + 1]["role"] == "tool"
-        text += template.endings.before_tool if is_call else template.endings.before_user
+        text += template.frame.before_tool if is_call else template.frame.before_user
     return _Reply(index, context, text)
 
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from llm_data.chat.codec import Codec
+from llm_data.chat.frames import MARK
 from llm_data.chat.messages import ROLES, Message, Schema
 from llm_data.chat.reasoning import split_reasoning
-from llm_data.chat.template import MARK, Template
+from llm_data.chat.template import Template
 from llm_data.record import Finish, Role
 
 _LEAD = 6  # characters before a message's content that tell it from the same words elsewhere
@@ -74,11 +75,7 @@ class Rendering:
             elif (
                 index >= required and role is not Role.ASSISTANT and (message["content"] or role is Role.TOOL)
             ):
-                kind = "tool result" if role is Role.TOOL else f"{message['role']!r} message"
-                raise self.template.error(
-                    f"drops the {kind} at index {index}, so the model would never see it. Use a template "
-                    "that has this role, or send the text in a user message."
-                )
+                raise self.template.error(_dropped(message["role"], index))
         return list(_disjoint(spans, list(known.values()), floor))
 
     def _search(self, message: Message, cursor: int) -> tuple[int, int] | None:
@@ -107,6 +104,12 @@ class Rendering:
             leads[:] = [before[-_LEAD:], *leads][:_MOST_LEADS]
         start = _shared(self.text, before)
         return start, max(start, len(self.text) - _shared(self.text[::-1], after[::-1]))
+
+
+def _dropped(role: str, index: int) -> str:
+    if ROLES.get(role) is not Role.TOOL:
+        return f"drops the {role!r} message at index {index}. Put its text in a role that the template has."
+    return f"drops the tool result at index {index}. If it does not know the call before it, pass a parser."
 
 
 def _likely_forms(message: Message) -> Iterator[str]:

@@ -1,67 +1,15 @@
-"""From the text of a reply to a message with tool calls.
+"""From the text of a reply to a message with tool calls."""
 
-A call that cannot be read is still a call: its ``arguments`` is the raw text and not a dict, so that
-whoever runs it can tell the model what was wrong.
-"""
-
-import ast
-import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from llm_data.chat.calls import decode_arguments, read_bare, read_marked
 from llm_data.chat.messages import Message, Schema, copy_messages, tool_call
-from llm_data.chat.reasoning import OPENING, closing_tag, split_reasoning
 
 Parser: TypeAlias = Callable[[str, Sequence[Schema]], Message]
 """Takes the text of a reply, without its stop token, and the tools' schemas. Gives an assistant message."""
 
-_Calls: TypeAlias = tuple[list[dict[str, Any]], int]
-"""Calls, and where their text ends."""
-
-_JSON = json.JSONDecoder(strict=False)  # models put raw newlines in strings
-_SPACE = re.compile(r"\s*")
-_NAME = re.compile(r'"name"\s*:\s*"([^"]*)"')
-# Some vocabularies write their markers with a full-width bar and a low block for the underscore.
-_BAR, _GAP = "[|\uff5c]", "[_\u2581]"
-
-
-def _marker(*words: str) -> str:
-    return f"<{_BAR}{_GAP.join(words)}{_BAR}>"
-
-
-# Headers that name a function, and are followed by its arguments as JSON.
-_HEADERS = [
-    re.compile(pattern)
-    for pattern in (
-        r"\[TOOL_CALLS\]\s*(?P<name>[\w.-]+)(?:\[CALL_ID\](?P<id>\w+))?\[ARGS\]",
-        rf"{_marker('tool', 'call', 'begin')}\s*(?P<id>(?:functions\.)?(?P<name>[\w.-]+):\d+)\s*"
-        + _marker("tool", "call", "argument", "begin"),
-        rf"{_marker('tool', 'call', 'begin')}function{_marker('tool', 'sep')}"
-        r"(?P<name>[\w.-]+)\s*```(?:json)?",
-        rf"{_marker('tool', 'call', 'begin')}(?P<name>[\w.-]+){_marker('tool', 'sep')}",
-        r"<function=(?P<name>[\w.-]+)>(?=\s*\{)",
-    )
-]
-_SECTION = _marker("tool", f"calls(?:{_GAP}section)?", "(?:begin|end)")
-_STARTS = re.compile(
-    rf"(?P<reasoning>{OPENING})|(?P<section>{_SECTION})|<tool_call>|<function=|\[TOOL_CALLS\]"
-    rf"|{_marker('tool', 'call', '(?:begin|start)')}|<\|tool_call\|>|<\|python_tag\|>"
-)
-_CLOSERS = re.compile(rf"(?:\s*(?:```|</function>|</tool_call>|{_marker('tool', 'call', 'end')}))*")
-_CLOSER = re.compile(rf"</tool_call>|{_marker('tool', 'call', 'end')}|\Z")
-_FUNCTION = re.compile(r"<function=([^>\s]+)>")
-# A value ends only at a closing tag that the next parameter or the call's end follows.
-_PARAMETER = re.compile(
-    r"\s*<parameter=([^>\s]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))", re.S
-)
-_BARE_NAME = re.compile(r"([\w.-]+)(?=\s*(?:<arg_key>|</tool_call>))")
-_KEY_VALUE = re.compile(
-    r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>))", re.S
-)
-_BARE_CALL = re.compile(
-    r'\s*(?:```(?:json)?\s*)?(?=\[?\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:)'
-)
 _CHANNEL = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.S)
 _HAS_CHANNELS = re.compile(r"\s*(?:to=\S+?\s*)?<\|channel\|>")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")
@@ -71,22 +19,26 @@ def parse_reply(text: str, tools: Sequence[Schema] = ()) -> Message:
     """Read the tool calls in a reply, in any of the common JSON, XML and Python forms.
 
     The message's content is the text without the calls. A reasoning block stays in it, and a call drafted
-    inside one is left as text.
+    inside one is left as text. A call that cannot be read has the raw text as its ``arguments``, not a dict.
     """
-    if _HAS_CHANNELS.match(text):
+    if has_channels(text):
         return _read_channels(text)
-    content, calls = _read_marked(text, tools)
+    content, calls = read_marked(text, tools)
     if not calls:
-        content, calls = _read_bare(text, tools)
+        content, calls = read_bare(text, tools)
     if not calls:
         return {"role": "assistant", "content": text}
     return {"role": "assistant", "content": content.rstrip(), "tool_calls": calls}
 
 
-def parser_for(tokenizer: Any) -> Parser:
-    """The tokenizer's own response parser if it has one, and ``parse_reply`` otherwise."""
+def has_channels(text: str) -> bool:
+    return _HAS_CHANNELS.match(text) is not None
+
+
+def parser_for(tokenizer: Any) -> Parser | None:
+    """The tokenizer's own response parser, if it has one."""
     if not getattr(tokenizer, "response_template", None):
-        return parse_reply
+        return None
 
     def parse(text: str, tools: Sequence[Schema]) -> Message:
         try:
@@ -97,126 +49,6 @@ def parser_for(tokenizer: Any) -> Parser:
             return parse_reply(text, tools)
 
     return parse
-
-
-def _read_marked(text: str, tools: Sequence[Schema]) -> tuple[str, list[dict[str, Any]]]:
-    content, calls, position = "", [], 0
-    while start := _STARTS.search(text, position):
-        if start["reasoning"]:
-            end = text.find(closing_tag(start[0]), start.end())
-            end = len(text) if end < 0 else end
-            content, position = content + text[position:end], end
-            continue
-        content += text[position : start.start()]
-        found, position = ([], start.end()) if start["section"] else _read_calls(text, start, tools)
-        calls += found
-        position = _end(_CLOSERS, text, position)
-    return content + text[position:], calls
-
-
-def _read_calls(text: str, start: re.Match[str], tools: Sequence[Schema]) -> _Calls:
-    for pattern in _HEADERS:
-        if header := pattern.match(text, start.start()):
-            arguments, end = _read_json(text, header.end())
-            call_id = header.groupdict().get("id")
-            return [tool_call(header["name"], arguments) | ({"id": call_id} if call_id else {})], end
-    body = start.start() if start[0] == "<function=" else _end(_SPACE, text, start.end())
-    if name := _FUNCTION.match(text, body):
-        return _read_tags(text, name, _PARAMETER, tools)
-    if name := _BARE_NAME.match(text, body):
-        return _read_tags(text, name, _KEY_VALUE, tools)
-    if re.match(r"\[\s*[\w.]+\(", text[body : body + 200]):
-        return _read_python(text, body)
-    value, end = _read_json(text, body)
-    return _json_calls(value), max(end, start.end())
-
-
-def _read_bare(text: str, tools: Sequence[Schema]) -> tuple[str, list[dict[str, Any]]]:
-    """A reply that is nothing but the JSON of a call. Other JSON is an answer."""
-    answer = split_reasoning(text)[1]
-    if start := _BARE_CALL.match(answer):
-        value, end = _read_json(answer, start.end())
-        calls = _json_calls(value)
-        is_known = _schema_of(calls[0]["function"]["name"], tools) is not None
-        has_arguments = re.search(r'"(?:arguments|parameters)"\s*:', answer)
-        if (is_known or has_arguments) and not answer[end:].strip("` \n"):
-            return text[: len(text) - len(answer)], calls
-    return text, []
-
-
-def _read_json(text: str, position: int) -> tuple[Any, int]:
-    """The JSON value here, or else the raw text up to the end of the call."""
-    position = _end(_SPACE, text, position)
-    try:
-        return _JSON.raw_decode(text, position)
-    except (ValueError, RecursionError):
-        end = _next_closer(text, position)
-        return text[position:end].strip(), end
-
-
-def _json_calls(value: Any) -> list[dict[str, Any]]:
-    if isinstance(value, list) and value:
-        return [_json_call(item) for item in value]
-    return [_json_call(value)]
-
-
-def _json_call(value: Any) -> dict[str, Any]:
-    function = value.get("function", value) if isinstance(value, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raw = value if isinstance(value, str) else json.dumps(value)
-        name = _NAME.search(raw)
-        return tool_call(name[1] if name else "", raw)
-    arguments = function.get("arguments", function.get("parameters", {}))
-    call = tool_call(function["name"], decode_arguments(arguments))
-    return call | ({"id": value["id"]} if isinstance(value.get("id"), str) else {})
-
-
-def decode_arguments(arguments: Any) -> Any:
-    """Arguments as a dict if they are the JSON of one, and otherwise as they are."""
-    decoded = _json_or_text(arguments) if isinstance(arguments, str) else arguments
-    return decoded if isinstance(decoded, dict) else arguments
-
-
-def _read_tags(text: str, name: re.Match[str], argument: re.Pattern[str], tools: Sequence[Schema]) -> _Calls:
-    """Arguments written as tags. Only the schema tells the string "7" from the number."""
-    properties = (_schema_of(name[1], tools) or {}).get("parameters", {}).get("properties", {})
-    arguments, position = {}, name.end()
-    while pair := argument.match(text, position):
-        kinds = properties.get(pair[1], {}).get("type", ())
-        arguments[pair[1]] = pair[2] if "string" in kinds else _literal(pair[2])
-        position = pair.end()
-    if _end(_CLOSERS, text, position) > position:
-        return [tool_call(name[1], arguments)], position
-    end = _next_closer(text, position)
-    return [tool_call(name[1], text[name.end() : end].strip())], end
-
-
-def _read_python(text: str, position: int) -> _Calls:
-    """A list of calls with keyword arguments, in Python's syntax. Nothing is evaluated but literals."""
-    # The first closing marker may lie inside a string, so each is tried in turn.
-    for closer in _CLOSER.finditer(text, position):
-        try:
-            tree: Any = ast.parse(text[position : closer.start()].strip(), mode="eval")
-            return [_python_call(node) for node in tree.body.elts], closer.start()
-        except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
-            continue
-    end = _next_closer(text, position)
-    return [tool_call(text[position + 1 : end].partition("(")[0].strip(), text[position:end])], end
-
-
-def _python_call(node: ast.Call) -> dict[str, Any]:
-    if node.args:
-        raise ValueError("positional arguments have no names")
-    arguments = {keyword.arg: _python_value(keyword.value) for keyword in node.keywords}
-    return tool_call(ast.unparse(node.func), json.loads(json.dumps(arguments)))
-
-
-def _python_value(node: ast.expr) -> Any:
-    try:
-        return ast.literal_eval(node)
-    except ValueError:
-        # Templates write nested values as JSON, with true, false and null.
-        return json.loads(re.sub(r"^'|'$", '"', ast.unparse(node)).replace("'", '"'))
 
 
 def _read_channels(text: str) -> Message:
@@ -231,29 +63,3 @@ def _read_channels(text: str) -> Message:
     message = {"role": "assistant", "content": "".join(content)}
     fields = {"reasoning_content": "\n".join(reasoning), "tool_calls": calls}
     return message | {key: value for key, value in fields.items() if value}
-
-
-def _schema_of(name: str, tools: Sequence[Schema]) -> Schema | None:
-    functions = (tool.get("function", tool) for tool in tools)
-    return next((function for function in functions if function.get("name") == name), None)
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return _JSON.decode(text)
-    except (ValueError, RecursionError):
-        return text
-
-
-def _literal(text: str) -> Any:
-    """A value in a tag. Templates write booleans and None the way Python does."""
-    return _json_or_text({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
-
-
-def _end(pattern: re.Pattern[str], text: str, position: int) -> int:
-    match = pattern.match(text, position)
-    return match.end() if match else position
-
-
-def _next_closer(text: str, position: int) -> int:
-    return next(_CLOSER.finditer(text, position)).start()

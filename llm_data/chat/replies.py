@@ -12,16 +12,21 @@ from typing import Any
 from llm_data.chat.codec import unescape
 from llm_data.chat.layout import Piece
 from llm_data.chat.messages import Message, Schema, copy_messages, tool_call
-from llm_data.chat.parsing import Parser
+from llm_data.chat.parsing import Parser, has_channels, parse_reply
 from llm_data.chat.reasoning import closing_tag, split_reasoning
-from llm_data.chat.template import MARK, Template
+from llm_data.chat.template import Template
 from llm_data.record import Finish
+
+_END = "6hzreplyend2kw7"
 
 
 @dataclass(frozen=True, slots=True)
 class ReplyReader:
+    """Reads the replies of one transcript."""
+
     template: Template
-    parser: Parser
+    parser: Parser | None
+    """None for ``parse_reply``, within the template's own frame."""
     tools: list[Schema] | None
     stop_ids: frozenset[int]
     """The user's own, beside the template's."""
@@ -45,11 +50,12 @@ class ReplyReader:
         codec, last = self.template.codec, ids[-1]
         is_stop = last in self.stop_ids or finish is Finish.STOP
         if last in self.template.stop_ids or (is_stop and last in codec.added):
-            text, stop = codec.decode(ids[:-1]), codec.added[last]
+            whole, stop = codec.decode(ids[:-1]) + codec.added[last], codec.added[last]
         else:
-            text = codec.decode(ids)
-            stop = next((stop for stop in self.template.stops if text.endswith(stop)), "")
-            text = text.removesuffix(stop)
+            whole, stop = codec.decode(ids), ""
+        closers = (*self.template.frame.closers, *self.template.stops)
+        stop = max((closer for closer in (stop, *closers) if whole.endswith(closer)), key=len)
+        text = whole.removesuffix(stop)
         # Where the tokenizer swallowed the prompt's last space, the reply's first token brings it back.
         if (
             text[:1] == " "
@@ -65,17 +71,17 @@ class ReplyReader:
         ``opened`` is the reasoning tag with which the prompt ended, and ``position`` the message's index.
         """
         whole = unescape(opened + text)
-        parsed = copy_messages([self.parser(whole, self.tools or ())])[0]
+        parsed = self._parse(whole)
         calls = parsed.get("tool_calls", [])
         for number, call in enumerate(calls):
             call.setdefault(
                 "id", f"c{position % 10**5:05}{number % 1000:03}"
             )  # some templates want 9 letters
         has_own_field = "reasoning_content" in parsed and split_reasoning(whole)[0] is None
-        as_parsed = self.template.needs_reasoning_field and (has_own_field or not calls)
+        is_framed = has_own_field or bool(self.template.frame.answer_header)
         if opened and closing_tag(opened) not in text:
             prepared = {"role": "assistant", "content": text}
-        elif (calls and self.template.needs_call_field) or (as_parsed and parsed["content"] != whole):
+        elif is_framed or (calls and self.template.needs_call_field):
             prepared = self._prepare_parsed(parsed)
         else:
             prepared = self.template.with_reasoning_field({"role": "assistant", "content": opened + text})
@@ -90,15 +96,25 @@ class ReplyReader:
             text = tag + message["reasoning_content"] + (f"\n{closing_tag(tag)}\n\n{text}" if text else "")
         return text.removeprefix(opened.rstrip()).lstrip("\n") if opened else text
 
+    def _parse(self, text: str) -> Message:
+        tools = self.tools or ()
+        if self.parser is not None:
+            return copy_messages([self.parser(text, tools)])[0]
+        if has_channels(text):
+            return parse_reply(text, tools)
+        reasoning, rest, is_answer = self.template.frame.unwrap(text)
+        message = parse_reply(rest, tools)
+        if "tool_calls" in message and not is_answer:  # what is left is the markup around the calls
+            message["content"] = ""
+        return message | {"reasoning_content": reasoning.strip()} if reasoning else message
+
     def _prepare_parsed(self, parsed: Message) -> Message:
-        """Templates cannot write arguments that are no dict, so the history shows such a call without any."""
-        calls = [
-            call
-            if isinstance(call["function"]["arguments"], dict)
-            else call | tool_call(call["function"]["name"], {})
-            for call in parsed.get("tool_calls", ())
-        ]
-        return self.template.prepare(parsed | {"tool_calls": calls} if calls else parsed)
+        """What the template can write of it. A malformed call goes into the history without arguments."""
+        calls = []
+        for call in parsed.get("tool_calls", [])[: self.template.most_calls]:
+            is_whole = isinstance(call["function"]["arguments"], dict)
+            calls.append(call if is_whole else call | tool_call(call["function"]["name"], {}))
+        return self.template.prepare(copy_messages([parsed | {"tool_calls": calls}])[0])
 
 
 def _plain(values: Any) -> Any:
@@ -133,26 +149,26 @@ def pair_results(messages: tuple[Message, ...], reply: int) -> tuple[Message, ..
 def stand_in(reply: Message) -> Message:
     """A reply with a mark at its end, to show where the text after it begins."""
     if "tool_calls" not in reply:
-        return {"role": "assistant", "content": MARK}
+        return {"role": "assistant", "content": _END}
     *calls, last = reply["tool_calls"]
     is_json = isinstance(last["function"]["arguments"], str)
-    marked = tool_call(last["function"]["name"], f'{{"key": "{MARK}"}}' if is_json else {"key": MARK})
+    marked = tool_call(last["function"]["name"], f'{{"key": "{_END}"}}' if is_json else {"key": _END})
     return {"role": "assistant", "content": "", "tool_calls": [*calls, last | marked]}
 
 
 def text_after_stand_in(template: Template, text: str, reply: Message, stop: str) -> int:
     """Where the text begins that must follow the real reply, which ended with ``stop``."""
-    position = text.find(MARK)
+    position = text.find(_END)
     if position < 0:
         raise template.error("drops the model's reply from the history, so there is nothing to append to.")
-    position += len(MARK)
-    endings = template.endings
+    position += len(_END)
+    frame = template.frame
     if "tool_calls" in reply:  # the rest of the call is the model's to write
         position = min(
-            (at for end in endings if end and (at := text.find(end, position)) >= 0), default=position
+            (at for end in frame[:4] if end and (at := text.find(end, position)) >= 0), default=position
         )
     rest = text[position:].lstrip()
     # A template may end old turns with another marker than the one that the model stops with.
-    written = [stop, endings.before_user, endings.call] if stop and stop in endings[:2] else [stop]
+    written = [stop, *frame[:3]] if stop and stop in frame[:2] else [stop]
     marker = next((marker for marker in written if marker and rest.startswith(marker)), None)
     return position if marker is None else len(text) - len(rest) + len(marker)

@@ -8,47 +8,37 @@ import functools
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from llm_data.chat.calls import decode_arguments
 from llm_data.chat.codec import Codec, Escaper
-from llm_data.chat.messages import ROLES, Message, Schema, tool_call
-from llm_data.chat.parsing import decode_arguments
+from llm_data.chat.frames import (
+    AGAIN,
+    ASK,
+    MARK,
+    REASONED,
+    REPLY,
+    RESULT,
+    TOOL,
+    Frame,
+    calling,
+    find_frame,
+    last_tag,
+)
+from llm_data.chat.messages import ROLES, Message, Schema
 from llm_data.chat.reasoning import before_tags, split_reasoning
 from llm_data.extras import require
 from llm_data.record import Role
-
-MARK = "3wymark8jqp5"
-"""Stands in for some content, to show where a template puts it."""
-
-_MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-_ASK = {"role": "user", "content": "first question"}
-_AGAIN = {"role": "user", "content": "second question"}
-_REPLY = {"role": "assistant", "content": MARK}
-_RESULT = {"role": "tool", "name": "probe", "tool_call_id": "probe0001", "content": "some result"}
-_PROPERTIES = {"key": {"type": "string", "description": "A key."}}
-_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["key"]}
-_TOOL = {"type": "function", "function": {"name": "probe", "description": "Do.", "parameters": _PARAMETERS}}
 
 
 class ChatTemplateError(ValueError):
     """The chat template cannot express a conversation."""
 
 
-class Endings(NamedTuple):
-    """The markers that follow a reply, each "" where the template has none."""
-
-    last: str
-    """At the end of a conversation."""
-    call: str
-    """At the end of a conversation whose last reply calls a tool."""
-    before_user: str
-    before_tool: str
-
-
-def _calling(*arguments: Any) -> Message:
-    calls = [tool_call("probe", value) | {"id": f"probe000{n}"} for n, value in enumerate(arguments, 1)]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
+class NoToolsError(ChatTemplateError):
+    """The template has no way to write any tool result."""
 
 
 class Template:
@@ -61,16 +51,21 @@ class Template:
         self._tokenizer, self._source = tokenizer, source
         self._options = {**options, "chat_template": source}
         self._name = f"The chat template of {tokenizer.name_or_path or type(tokenizer).__name__}"
-        # Some templates render nothing without tools.
-        self._probe_tools: list[Schema] | None = None
-        if not self._probe(_ASK):
-            self._probe_tools = [_TOOL]
+        # Some templates render nothing without tools, and some read content only as a list of parts.
+        self._probe_tools: list[Schema] | None
+        self._takes_parts: bool
+        for setting in ((None, False), ([TOOL], False), (None, True)):
+            self._probe_tools, self._takes_parts = setting
+            if ASK["content"] in self._probe(ASK):
+                return
+        self._probe_tools, self._takes_parts = None, False
 
     def render(self, messages: Sequence[Message], tools: list[Schema] | None, *, prompt: bool) -> str:
         """The template's own text. With ``prompt``, it ends by asking for a reply."""
+        given = list(map(_in_parts, messages) if self._takes_parts else messages)
         try:
             text: str = self._tokenizer.apply_chat_template(
-                list(messages), tools=tools, tokenize=False, add_generation_prompt=prompt, **self._options
+                given, tools=tools, tokenize=False, add_generation_prompt=prompt, **self._options
             )
         except Exception as error:  # a template is a program, and may raise anything
             roles = ", ".join(message["role"] for message in messages[-6:])
@@ -89,8 +84,8 @@ class Template:
             return escaped
         message = self.with_reasoning_field(self._escape_reply(message))
         if calls := message.get("tool_calls"):
-            if len(calls) > self._most_calls:
-                lost = "all but the first tool call of a message" if self._most_calls else "tool calls"
+            if len(calls) > self.most_calls:
+                lost = "all but the first tool call of a message" if self.most_calls else "tool calls"
                 raise self.error(f"drops {lost}, so the model would never see them. Use one that has them.")
             message["tool_calls"] = [call | {"function": self._function(call["function"])} for call in calls]
         return message
@@ -116,31 +111,23 @@ class Template:
         elif prompt is not None and text.startswith(context := before_tags(prompt)):
             start = len(context)
         else:  # the reply changes how the history is written
-            start = self._parting(text, self.render([*messages[:-1], _REPLY], tools, prompt=False))
+            start = self._parting(text, self.render([*messages[:-1], REPLY], tools, prompt=False))
             context = text[:start] if prompt is None else prompt
-        closers = [closer for closer in self.endings[:2] if closer and closer in text[start:]]
+        closers = [closer for closer in self.frame[:2] if closer and closer in text[start:]]
         stop = max((text.rindex(closer) + len(closer) for closer in closers), default=len(text))
         return context, text[start:stop]
 
     @functools.cached_property
-    def endings(self) -> Endings:
-        last = self._marker(self._probe(_ASK, _REPLY).partition(MARK)[2])
-        between = self._probe(_ASK, _REPLY, _AGAIN).partition(MARK)[2].partition(_AGAIN["content"])[0]
-        call = self._sample_call
-        after_call = self._probe(_ASK, call).partition(MARK)[2]
-        if last:
-            markers = [last] if last in after_call else _MARKER.findall(after_call)
-            closer = markers[-1] if markers else last
-            return Endings(last, closer, self._marker(between), closer)
-        # Only the next turn's tag ends a reply.
-        after_result = self._probe(_ASK, call, _RESULT).partition(MARK)[2].removeprefix(after_call)
-        return Endings("", "", self._marker(between), self._marker(after_result))
+    def frame(self) -> Frame:
+        prompt = self._probe(ASK, prompt=True)
+        return find_frame(self._probe, prompt, self._sample_call, self.codec.added.values())
 
     @functools.cached_property
     def stops(self) -> tuple[str, ...]:
-        """The markers with which a model ends its reply."""
-        closers = self.endings[:2] if self.endings.last else self.endings[2:]
-        return tuple(filter(None, dict.fromkeys([*closers, self._tokenizer.eos_token])))
+        """The markers at which a model stops, EOS included."""
+        return tuple(
+            filter(None, dict.fromkeys([*map(last_tag, self.frame.closers), self._tokenizer.eos_token]))
+        )
 
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -151,41 +138,51 @@ class Template:
     @functools.cached_property
     def needs_reasoning_field(self) -> bool:
         """Whether the template writes the field, and does not know a block in the content for reasoning."""
-        field = {"role": "assistant", "content": "an answer", "reasoning_content": MARK, "thinking": MARK}
         inline = {"role": "assistant", "content": f"<think>\n{MARK}\n</think>\n\nan answer"}
-        return MARK in self._probe(_ASK, field) and MARK in self._probe(_ASK, inline, _AGAIN)
+        return MARK in self._probe(ASK, REASONED) and MARK in self._probe(ASK, inline, AGAIN)
 
     @functools.cached_property
     def needs_call_field(self) -> bool:
         """Whether a call must be in ``tool_calls``, as its text in the content renders differently."""
-        if not self._most_calls:
+        if not self.most_calls:
             return False
-        call, rest = self._sample_call, [_RESULT, _REPLY, _AGAIN]
-        text = self.split_reply([_ASK, call], self._probe_tools)[1].removesuffix(self.endings.call)
+        call, rest = self._sample_call, [RESULT, REPLY, AGAIN]
+        text = self.split_reply([ASK, call], self._probe_tools)[1].removesuffix(self.frame.call_closer)
         raw = {"role": "assistant", "content": text}
-        return any(self._probe(_ASK, call, *rest[:n]) != self._probe(_ASK, raw, *rest[:n]) for n in (1, 3))
+        return any(self._probe(ASK, call, *rest[:n]) != self._probe(ASK, raw, *rest[:n]) for n in (1, 3))
+
+    @functools.cached_property
+    def shows_tools(self) -> bool:
+        """Whether the tools' schemas reach the prompt."""
+        return "probe" in self.render([ASK], [TOOL], prompt=True)
+
+    @functools.cached_property
+    def shows_results(self) -> bool:
+        return any(
+            RESULT["content"] in self._probe(ASK, reply, RESULT) for reply in (self._sample_call, REPLY)
+        )
 
     @functools.cached_property
     def _takes_dicts(self) -> bool:
-        return MARK in self._probe(_ASK, _calling({"key": MARK}))
+        return MARK in self._probe(ASK, calling({"key": MARK}))
 
     @functools.cached_property
     def _takes_json(self) -> bool:
         """Whether arguments that are already JSON are written as they are, and not encoded again."""
         arguments = f'{{"key":"{MARK}"}}'
-        return arguments in self._probe(_ASK, _calling(arguments))
+        return arguments in self._probe(ASK, calling(arguments))
 
     @functools.cached_property
     def _sample_call(self) -> Message:
-        return _calling(self._function({"arguments": {"key": MARK}})["arguments"])
+        return calling(self._function({"arguments": {"key": MARK}})["arguments"])
 
     @functools.cached_property
-    def _most_calls(self) -> float:
+    def most_calls(self) -> int:
         """How many calls of a message are written, if the template does not refuse the message itself."""
         if not (self._takes_dicts or self._takes_json):
             return 0
         arguments = self._sample_call["tool_calls"][0]["function"]["arguments"]
-        return 1 if self._probe(_ASK, _calling(arguments, arguments)).count(MARK) == 1 else float("inf")
+        return 1 if self._probe(ASK, calling(arguments, arguments)).count(MARK) == 1 else sys.maxsize
 
     @functools.cached_property
     def _escape_result(self) -> Escaper:
@@ -196,7 +193,7 @@ class Template:
     @functools.cached_property
     def _escape_reply(self) -> Escaper:
         """A reply may hold special tokens, such as its reasoning tags, but none that ends its turn."""
-        between = self._probe(_ASK, _REPLY, _AGAIN).partition(MARK)[2].partition(_AGAIN["content"])[0]
+        between = self._probe(ASK, REPLY, AGAIN).partition(MARK)[2].partition(AGAIN["content"])[0]
         return Escaper(t for t in self.codec.special.values() if t in between or t in self.stops)
 
     def _function(self, function: dict[str, Any]) -> dict[str, Any]:
@@ -207,18 +204,11 @@ class Template:
             arguments = json.dumps(arguments, ensure_ascii=False)
         return function | {"arguments": arguments}
 
-    def _probe(self, *messages: Message) -> str:
+    def _probe(self, *messages: Message, prompt: bool = False) -> str:
         try:
-            return self.render(messages, self._probe_tools, prompt=False)
+            return self.render(messages, self._probe_tools, prompt=prompt)
         except ChatTemplateError:
             return ""
-
-    def _marker(self, text: str) -> str:
-        """The added token, or else the tag, with which ``text`` starts."""
-        text = text.lstrip()
-        tag = _MARKER.match(text)
-        tokens = [token for token in self.codec.added.values() if text.startswith(token)]
-        return max(tokens, key=len, default=tag[0] if tag else "")
 
     @staticmethod
     def _parting(text: str, other: str) -> int:
@@ -226,6 +216,10 @@ class Template:
         shared = os.path.commonprefix([text, other])  # noqa: RUF071 (these are not paths)
         cut_tag = re.search(r"[<\[][^<>\[\]\s]*\Z", shared[-40:])
         return len(shared) - (len(cut_tag[0]) if cut_tag else 0)
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def tool_schemas(tools: Sequence[Schema | Callable[..., Any]] | None) -> list[Schema] | None:

@@ -7,6 +7,7 @@
 """
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, takewhile
 from math import nan
@@ -18,7 +19,7 @@ from llm_data.chat.parsing import Parser, parser_for
 from llm_data.chat.reasoning import opened_by
 from llm_data.chat.replies import ReplyReader, pair_results, stand_in, text_after_stand_in
 from llm_data.chat.rows import EpisodeRows, join_episodes, new_id
-from llm_data.chat.template import template_for, tool_schemas
+from llm_data.chat.template import ChatTemplateError, NoToolsError, template_for, tool_schemas
 from llm_data.record import Finish, Role, Trajectories
 
 
@@ -81,6 +82,9 @@ class Transcript:
         self._turns: tuple[_Turn, ...] = ()
         self._prompt: _Prompt | None = None
         self.add_messages(messages)
+        if self._tools and not self._template.shows_tools:
+            problem = "never shows the model its tools. Describe them in the system message."
+            warnings.warn(str(self._template.error(problem)), stacklevel=2)
 
     def __len__(self) -> int:
         """How many messages there are."""
@@ -104,7 +108,15 @@ class Transcript:
         prepared = (*self._prepared, *map(self._template.prepare, added))
         if self._turns and self._template.needs_call_field:
             prepared = pair_results(prepared, self._turns[-1].reply.message)
-        self._prompt = self._next_prompt(prepared)
+        try:
+            self._prompt = self._next_prompt(prepared)
+        except ChatTemplateError as error:
+            if any(message["role"] == "tool" for message in added) and not self._template.shows_results:
+                problem = (
+                    "drops or refuses tool results. Use one with tools, or send them as user messages."
+                )
+                raise NoToolsError(self._template.error(problem)) from error
+            raise
         self._messages, self._prepared = (*self._messages, *added), prepared
 
     def add_reply(

@@ -10,7 +10,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from llm_data.chat.messages import Message, Schema, tool_call
-from llm_data.chat.template import tool_schemas
+from llm_data.chat.template import template_for, tool_schemas
 from llm_data.chat.transcript import Transcript
 from llm_envs.calling import call, describe
 from llm_envs.environments.env import Env
@@ -104,7 +104,7 @@ async def _play(env: Env, tokenizer: Any, position: int, text: str, seconds: flo
             for reply in islice(_script(text, tools), env.limits.turns or _MOST_TURNS):
                 if tokenizer is not None:
                     doing = "rendering"
-                    Transcript(tokenizer, messages, tools, **env.transcript_options)
+                    _render(env, tokenizer, messages, tools)
                 doing = f"step, given the reply {reply['content'][:20]!r},"
                 trial.outcome.messages = messages = [*messages, reply]
                 trial.outcome.add_turn(len(messages) - 1)
@@ -131,6 +131,18 @@ async def _play(env: Env, tokenizer: Any, position: int, text: str, seconds: flo
         except Exception as error:
             trial.problems.append(f"close failed ({describe(error)}).")
     return trial
+
+
+def _render(env: Env, tokenizer: Any, messages: list[Message], tools: list[Schema] | None) -> None:
+    """Raise what a rollout would. There a call is the model's own text, which any template can write."""
+    template = template_for(tokenizer, tools, env.transcript_options.get("template_options"))
+    if tools and not template.shows_tools:
+        described = " ".join(message["content"] for message in messages if message["role"] != "tool")
+        if any(tool.get("function", tool)["name"] not in described for tool in tools):
+            raise template.error("never shows the model its tools, and no message describes them")
+    if not template.most_calls:
+        messages = [{"role": "assistant", "content": "a call"} if "tool_calls" in m else m for m in messages]
+    Transcript(tokenizer, messages, tools if template.shows_tools else None, **env.transcript_options)
 
 
 def _script(text: str, tools: list[Schema] | None) -> Iterator[Message]:

@@ -1,7 +1,7 @@
 """Playing one group of episodes against a policy. The collectors only schedule this.
 
-A fault in users' code (an episode or a reward) costs one episode, which is left unscored. A fault of the
-set-up (the template or the policy) would spoil every episode, so it is raised.
+A fault in users' code (an episode or a reward) or in a reply costs one episode, which is left unscored. A
+fault of the set-up (the policy, or a template without tools) would spoil every episode, so it is raised.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ import xxhash
 from llm_data.chat.layout import Piece
 from llm_data.chat.messages import Message
 from llm_data.chat.rows import EpisodeRows, join_episodes, new_id
+from llm_data.chat.template import ChatTemplateError, NoToolsError
 from llm_data.chat.transcript import Transcript
 from llm_data.record import Finish, Trajectories
 from llm_data.timing import stage
@@ -34,9 +35,8 @@ async def play_group(env: Env, policy: Policy, position: int, seeds: Sequence[in
     plays = [_Play(env, policy, env.prompt(position, seeds[0]), seed) for seed in seeds]
     await _together(play.run(openings) for play in plays)
     if all(play.transcript is None and play.outcome.errors for play in plays):
-        raise RuntimeError(f"No episode could start on prompt {position}") from plays[0].outcome.errors[
-            "episode"
-        ]
+        cause = plays[0].outcome.errors["episode"]
+        raise RuntimeError(f"No episode could start on prompt {position} ({describe(cause)})") from cause
     if env.rubric.per_group:
         with stage("reward"):
             await env.rubric.score_group([play.outcome for play in plays])
@@ -128,7 +128,13 @@ class _Play:
                 return Finish.LENGTH
             if len(outcome.replies) == limits.turns:
                 return Finish.TURNS
-            transcript.add_messages(messages)
+            try:
+                transcript.add_messages(messages)
+            except NoToolsError:
+                raise
+            except ChatTemplateError as error:  # such as a reply that the template will not take back
+                outcome.errors["episode"] = error
+                return Finish.ERROR
         return Finish.CONTEXT
 
     async def _generate(self, prompt_ids: list[int]) -> Reply:

@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 from llm_data.chat.messages import Message
 from llm_envs.calling import call
 
+_LARGEST = 1e30
+
 
 @dataclass(frozen=True)
 class Reward:
@@ -150,6 +152,6 @@ def as_reward(value: Any) -> float | None:
         return None
     if not hasattr(value, "__float__"):
         raise TypeError(f"a reward must be a number or None, not {value!r:.80}")
-    if not math.isfinite(number := float(value)):
-        raise ValueError(f"a reward must be finite, not {number}")
+    if not abs(number := float(value)) <= _LARGEST:
+        raise ValueError(f"a reward must be finite and of a size that float32 can sum, not {number}")
     return number

@@ -32,7 +32,7 @@ def calculator(expression: str) -> str:
         expression: Numbers, brackets and the operators + - * / // % **, such as (3 + 4) * 2.5
     """
     value = evaluate(parse(expression))
-    return str(value) if value.denominator == 1 else f"{float(value):.12g}"
+    return str(round(value)) if value.denominator == 1 or abs(value) > 1e12 else f"{float(value):.12g}"
 
 
 def parse(expression: str) -> ast.expr:

@@ -1,0 +1,108 @@
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llm_data.chat import ChatTemplateError, tokenize_chats
+from llm_data.files import read_chats
+from llm_data.record import Role
+from tests.llm_data.chat.dialogues import (
+    CHATML,
+    FORGETFUL,
+    assistant,
+    calling,
+    encode,
+    make_tokenizer,
+    render,
+    trained_spans,
+    user,
+)
+
+END = "<|im_end|>"
+
+
+def trained_texts(batch, tokenizer):
+    return [tokenizer.decode(ids) for _, ids, _ in trained_spans(batch)]
+
+
+def test_masks_agree_with_generation_markers(tokenizer):
+    marked = CHATML.replace(
+        "{{ m.content }}<|im_end|>",
+        "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
+        "{% else %}{{ m.content }}<|im_end|>{% endif %}\n",
+    )
+    chat = [{"role": "system", "content": "Be brief."}, user("Say: yes"), assistant("yes"), user("yes"), assistant("no 😀")]
+    expected = tokenizer.apply_chat_template(chat, chat_template=marked, return_assistant_tokens_mask=True)
+    batch = tokenize_chats([chat], tokenizer)
+    assert batch.tokens.ids.tolist() == expected["input_ids"]
+    assert batch.tokens.mask.tolist() == expected["assistant_masks"]
+    assert batch.tokens.log_probs.isnan().tolist() == expected["assistant_masks"]
+    assert batch.turns.role.tolist() == [Role.SYSTEM, *[Role.USER, Role.ASSISTANT] * 2]
+
+
+@pytest.mark.parametrize("style", ["bytes", "first"])
+@given(st.lists(st.text(" \naé😀the", max_size=6), min_size=2, max_size=6))
+def test_the_mask_covers_exactly_the_replies(style, contents):
+    tokenizer = make_tokenizer(CHATML, style)
+    chat = [(assistant if index % 2 else user)(content) for index, content in enumerate(contents)]
+    batch = tokenize_chats([chat], tokenizer)
+    assert tokenizer.decode(batch.tokens.ids) == render(tokenizer, chat, prompt=False)
+    replies = [tokenizer.decode([tokenizer.eos_token_id, *ids]) for _, ids, _ in trained_spans(batch)]
+    assert replies == [f"<EOS>{content}{END}" for content in contents[1::2]]
+
+
+def test_reasoning_that_later_turns_drop_is_trained_in_a_row_of_its_own():
+    tokenizer = make_tokenizer(FORGETFUL.replace("m.content.split", "m.content if loop.last else m.content.split"))
+    chat = [user("One"), assistant("<think>a</think>A"), user("Two"), assistant("B"), user("Three"), assistant("<think>c</think>C")]
+    batch = tokenize_chats([chat], tokenizer)
+    assert batch.rows.segment.tolist() == [0, 1]
+    assert trained_texts(batch, tokenizer) == [message["content"] + END for message in chat[1::2]]
+    contexts = [tokenizer.decode(before) for before, _, _ in trained_spans(batch)]
+    assert contexts == [render(tokenizer, chat[:index]) for index in (1, 3, 5)]
+
+
+def test_weights_columns_and_odd_shapes():
+    tokenizer = make_tokenizer()
+    chats = [
+        {"messages": [user("Q"), assistant("bad", weight=0), user("Q"), assistant("good")], "source": "x"},
+        [assistant("Welcome"), user(f"bye{END}")],
+        [user([{"type": "text", "text": "no reply"}])],
+    ]
+    batch = tokenize_chats(chats, tokenizer)
+    assert trained_texts(batch, tokenizer) == ["good" + END, "Welcome" + END]
+    assert batch.info == [{"source": "x"}, None, None]
+    assert batch[1].tokens.ids.tolist().count(tokenizer.convert_tokens_to_ids(END)) == 2
+    assert len(tokenize_chats([], tokenizer)) == 0
+
+
+def test_a_pair_is_a_group_of_two():
+    tokenizer = make_tokenizer()
+    batch = tokenize_chats(read_chats([{"prompt": "Q", "chosen": "good", "rejected": "bad"}] * 2), tokenizer)
+    assert trained_texts(batch, tokenizer) == ["good" + END, "bad" + END] * 2
+    assert batch.rows.reward.tolist() == [1, 0, 1, 0]
+    assert batch.rows.group_id.unique(return_counts=True)[1].tolist() == [2, 2]
+
+
+def test_what_a_template_would_lose_is_reported_with_its_chat():
+    tokenizer, fine = make_tokenizer(), [user("Q"), assistant("A")]
+    with pytest.raises(ChatTemplateError, match=r"Chat 1: .* drops tool calls"):
+        tokenize_chats([fine, [user("Q"), calling(1, city="Rome")]], tokenizer)
+    with pytest.warns(UserWarning, match="leaves out reasoning"):
+        tokenize_chats([[user("Q"), assistant("A", reasoning_content="hm")]], tokenizer)
+    with pytest.raises(TypeError, match="Chat 0: Expected a list of messages"):
+        tokenize_chats(fine, tokenizer)
+
+
+@pytest.mark.parametrize(
+    "name", ["toy_chat_fine_tuning.jsonl", "drone_training.jsonl", "glaive_toolcall_en_demo.json", "reason_tool_use_demo.jsonl", "kto_en_demo.json"]
+)  # fmt: skip
+def test_real_files_give_the_ids_of_the_template(name, data_dir, tokenizer):
+    options = {"chat_template": (data_dir / "chat_templates/qwen2_5.jinja").read_text()}
+    chats = list(read_chats(data_dir / "chats" / name))[:12]
+    with pytest.warns(match="leaves out reasoning") if "reason" in name else contextlib.nullcontext():
+        batch = tokenize_chats(chats, tokenizer, template_options=options)
+    for ids, chat in zip(batch.to_lists()["ids"], chats, strict=True):
+        text = render(tokenizer, chat.messages, chat.tools, prompt=False, **options)
+        assert ids == encode(tokenizer, text) or ("assistant\n\n" in text and tokenizer.decode(ids) == text)
+    assert len(list(trained_spans(batch))) == sum(m["role"] == "assistant" for chat in chats for m in chat.messages)

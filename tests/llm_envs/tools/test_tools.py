@@ -1,0 +1,115 @@
+import asyncio
+import subprocess
+import sys
+import threading
+from fractions import Fraction
+from typing import Literal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llm_data.chat.messages import tool_call
+from llm_envs import calling
+from llm_envs.tools import Toolbox, calculator
+
+
+def book(seats: list[int], cabin: Literal["economy", "first"] = "economy", note: str | None = None) -> dict:
+    """Book seats.
+
+    Args:
+        seats: Their numbers.
+        cabin: Where.
+        note: Anything else.
+    """
+    return {"first": seats[0], "cabin": cabin, "note": note}
+
+
+def run(toolbox, *calls):
+    return [message["content"] for message in asyncio.run(toolbox.run([tool_call(*call) for call in calls]))]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "answer"),
+    [
+        ("book", {"seats": [3], "note": None}, '{"first": 3, "cabin": "economy", "note": null}'),
+        ("book", {"seats": [3], "note": "é\udc80"}, '"note": "é?"'),
+        ("book", {"seats": []}, "Error: IndexError: list index out of range"),
+        ("book", {}, "Error: book needs the argument 'seats'."),
+        ("book", {"seats": [1], "x": 1}, "no argument 'x'. It takes: seats, cabin, note."),
+        ("book", {"seats": ["1"]}, "'seats' must fit"),
+        ("book", {"seats": [True]}, "'seats' must fit"),
+        ("book", {"seats": [1], "cabin": "roof"}, "'cabin' must fit"),
+        ("book", '{"seats":', "cut off or malformed"),
+        ("cook", {}, "no tool named 'cook'. The tools are: book."),
+    ],
+)
+def test_every_call_gets_a_message(name, arguments, answer):
+    assert answer in run(Toolbox([book]), (name, arguments))[0]
+
+
+def test_results_are_capped_and_carry_their_calls_id():
+    call = tool_call("book", {"seats": [1], "note": "x" * 100}) | {"id": "abc"}
+    [message] = asyncio.run(Toolbox([book], max_chars=10).run([call]))
+    content = '{"first": \n[134 more characters were cut]'
+    assert message == {"role": "tool", "name": "book", "tool_call_id": "abc", "content": content}
+
+
+def test_calls_run_at_once_and_overruns_are_reported():
+    meeting, release = threading.Barrier(2), threading.Event()
+
+    def meet():
+        """Wait for the other call."""
+        return meeting.wait() >= 0
+
+    def block():
+        """Hold a thread."""
+        release.wait()
+
+    async def sleep():
+        """Hold a task."""
+        await asyncio.sleep(60)
+
+    assert run(Toolbox([meet]), ("meet", {}), ("meet", {})) == ["true", "true"]
+    late = run(Toolbox([block, sleep], seconds=0.05), ("block", {}), ("sleep", {}))
+    release.set()
+    assert late == [f"Error: {name} did not finish in 0.05 seconds." for name in ("block", "sleep")]
+
+
+def test_a_hung_call_does_not_keep_the_program_from_exiting():
+    program = (
+        f"import asyncio, runpy, time; call = runpy.run_path({calling.__file__!r})['call']\n"
+        "try: asyncio.run(asyncio.wait_for(call(time.sleep, 600), 0.1))\n"
+        "except TimeoutError: print('late')"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=60) == b"late\n"
+
+
+def test_a_bad_tool_is_refused_at_once():
+    with pytest.raises(ValueError, match="<lambda> needs type hints, and a docstring"):
+        Toolbox([lambda x: x])
+    with pytest.raises(ValueError, match="Two tools are named 'book'"):
+        Toolbox([book, book])
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [("0.1 + 0.2", "0.3"), ("8 / (3 - 8 / 3)", "24"), (" 1,200 \u00d7 2^3", "9600"), ("-7 // 2 % 3", "2"), ("9 ** 0.5", "3")],
+)
+def test_calculator(expression, value):
+    assert calculator(expression) == value
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["abs(-1)", "x", "'a' * 3", "True + 1", "9**9**9", "1/0", "(-1) ** 0.5", "1 << 99", "1e999", "", "1\0", "(" * 400, "-" * 499 + "x", "1+" * 300 + "1"],
+    ids=lambda expression: ascii(expression[:20]),
+)  # fmt: skip
+def test_calculator_refuses_all_but_bounded_arithmetic(expression):
+    with pytest.raises(ValueError, match=r"\w+"):
+        calculator(expression)
+
+
+@given(st.integers(-99, 99), st.integers(1, 99), st.integers(1, 99))
+def test_calculator_agrees_with_fractions(a, b, c):
+    assert float(calculator(f"({a} - {b}) * {c} / {b}")) == pytest.approx(float(Fraction((a - b) * c, b)))
