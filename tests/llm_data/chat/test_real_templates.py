@@ -44,6 +44,10 @@ CHATS = {
         assistant("Bye."),
     ],
 }  # fmt: skip
+BEYOND_THE_SCRIPT = {
+    "trl-inkling": "its calls are in a form that needs a parser of its own",
+    "trl-diffusion_gemma": "after a result, its prompt lacks a header that its history has",
+}
 SLOW = pytest.mark.slow
 each_template = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=SLOW if at >= 24 else ()) for at, name in enumerate(TEMPLATES)]
@@ -88,8 +92,8 @@ def written(tokenizer, messages, tools):
 
 
 def setting(name, kind, style="bytes", markers=True):
-    if name.startswith("trl-inkling") and kind == "tools":
-        pytest.skip("its calls are in a form that only its own tokenizer parses")
+    if kind == "tools" and name in BEYOND_THE_SCRIPT:
+        pytest.skip(BEYOND_THE_SCRIPT[name])
     tokenizer = make_tokenizer(TEMPLATES[name], style, markers)
     needs_tools = kind == "tools" or attempt(tokenizer, [user("Hello?")], None) is None
     return tokenizer, CHATS[kind], TOOLS if needs_tools else None
