@@ -1,0 +1,140 @@
+"""Scoring
+
+`score` and backward, in float32. The group is 8 replies of 16 to 64 tokens to one prompt of 192, on
+SmolLM2-135M. The padded batch is the model's own forward with logits for the replies only, through TRL's
+`selective_log_softmax`. The small model is a Llama of 2 layers and width 128. The agent runs are the first
+four in `LLM_DATA_TEST_DATA`, and are left out without it. The head is 4,096 tokens x 151,936 words at width
+64, and its memory is what it adds to the peak of a process; full logits need 8 GB.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.peers.harness import Remote, Row, interleave, race
+from llm_data.chat import tokenize_chats
+from llm_data.kernels.trie import build_trie
+from llm_data.record import Trajectories
+from llm_data.scoring import score
+from llm_data.scoring.head import Choices, Squash, linear_head
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HEAD_TOKENS, HEAD_WORDS, HEAD_WIDTH = 4096, 151_936, 64
+
+
+def run():
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    yield trie_row()
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    prompt = words(192)
+    group = [prompt + words(length) for length in torch.linspace(16, 64, 8).int().tolist()]
+    yield against_padding("a group of 8 on one prompt", model, group, 192)
+    del model
+    strangers = [words(256) for _ in range(8)]
+    yield against_padding("8 x 256, nothing shared or padded, small model", small_model(2048), strangers, 128)
+    if "LLM_DATA_TEST_DATA" in os.environ:
+        yield agent_row(Path(os.environ["LLM_DATA_TEST_DATA"]))
+    yield from head_rows()
+
+
+def words(count):
+    return torch.randint(2048, (count,)).tolist()
+
+
+def small_model(vocabulary):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, max_position_embeddings=32_768, **sizes))
+
+
+def scored(model, batch):
+    def work():
+        model.zero_grad()
+        score(model, batch).log_probs.sum().backward()
+
+    return work
+
+
+def against_padding(case, model, rows, prompt):
+    from trl.trainer.utils import selective_log_softmax
+
+    batch = Trajectories.from_lists(rows, [[i >= prompt for i in range(len(row))] for row in rows])
+    padded = batch.to_padded(0)
+    replies, mask = padded.tokens[:, prompt:], padded.attention_mask[:, prompt:]
+
+    def plain():
+        model.zero_grad()
+        # With padding on the right no mask is needed, which lets attention take its fastest kernel.
+        logits = model(padded.tokens[:, :-1], logits_to_keep=replies.shape[1], use_cache=False).logits
+        (selective_log_softmax(logits, replies) * mask).sum().backward()
+
+    return race(case, scored(model, batch), {"padded batch": plain}, seconds=3, rounds=2)
+
+
+def trie_row():
+    """128 groups of 8 rows, each 768 shared tokens and 256 of its own."""
+    rng = np.random.default_rng(0)
+    prompts = rng.integers(50_000, size=(128, 768)).repeat(8, 0)
+    ids = rng.permutation(np.hstack([prompts, rng.integers(50_000, size=(1024, 256))])).ravel()
+    offsets = np.arange(1025) * 1024
+    return race("trie of 1 million tokens, with every slot", lambda: build_trie(ids, offsets).slots(), {}, seconds=0.5)
+
+
+def agent_row(data):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    runs = json.loads((data / "agent/gpt-4o-airline.json").read_text())[:4]
+    template = {"chat_template": (data / "chat_templates/qwen2_5.jinja").read_text()}
+    episodes = tokenize_chats([run["traj"] for run in runs], tokenizer, template_options=template)
+    turns, model = one_row_per_turn(episodes), small_model(len(tokenizer))
+    times = interleave({"turns": scored(model, turns), "episodes": scored(model, episodes)}, rounds=2)
+    note = f"{len(turns.tokens.ids) / len(episodes.tokens.ids):.1f}x the tokens"
+    limit = {"limit_name": "one row per episode", "limit": times["episodes"]}
+    return Row("agent runs as one row per turn, small model", "s", times["turns"], note=note, **limit)
+
+
+def one_row_per_turn(episodes):
+    ids, masks, lists = [], [], episodes.to_lists()
+    for row, mask in zip(lists["ids"], lists["mask"], strict=True):
+        for start, stop in np.flatnonzero(np.diff([False, *mask, False])).reshape(-1, 2).tolist():
+            ids.append(row[:stop])
+            masks.append([False] * start + [True] * (stop - start))
+    return Trajectories.from_lists(ids, masks)
+
+
+def head_rows():
+    seconds, added = {}, {}
+    for make in (our_head, full_logits):  # one after the other, as full logits leave no room for both
+        with Remote(make) as remote:
+            before = remote.peak_bytes
+            seconds[make] = min(remote.time(1) for _ in range(2))
+            added[make] = remote.peak_bytes - before
+    yield Row("the head", "s", seconds[our_head], "full logits", seconds[full_logits])
+    yield Row("the head's peak memory", "B", added[our_head], "full logits", added[full_logits])
+
+
+def head_inputs():
+    hidden = torch.randn(HEAD_TOKENS, HEAD_WIDTH, requires_grad=True)
+    weight = torch.empty(HEAD_WORDS, HEAD_WIDTH).normal_(std=0.02).requires_grad_()
+    return hidden, weight, torch.randint(HEAD_WORDS, (HEAD_TOKENS,))
+
+
+def our_head():
+    hidden, weight, ids = head_inputs()
+    choices = Choices(ids, torch.ones(HEAD_TOKENS), entropy=False)
+    return lambda: torch.autograd.grad(
+        linear_head(hidden, weight, None, choices, Squash())[:, 0].sum(), (hidden, weight)
+    )
+
+
+def full_logits():
+    hidden, weight, ids = head_inputs()
+    cross_entropy = torch.nn.functional.cross_entropy
+    return lambda: torch.autograd.grad(cross_entropy(hidden @ weight.T, ids, reduction="sum"), (hidden, weight))
