@@ -3,8 +3,8 @@
 `score` and backward, in float32. The group is 8 replies of 16 to 64 tokens to one prompt of 192, on
 SmolLM2-135M. The padded batch is the model's own forward with logits for the replies only, through TRL's
 `selective_log_softmax`. The small model is a Llama of 2 layers and width 128. The agent runs are the first
-four in `LLM_DATA_TEST_DATA`, and are left out without it. The head is 4,096 tokens x 151,936 words at width
-64, and its memory is what it adds to the peak of a process; full logits need 8 GB.
+four in `LLM_DATA_TEST_DATA`, with a vocabulary of the words that they use, and are left out without it. The
+head is 4,096 tokens x 151,936 words at width 64, and its memory is what it adds to the peak of a process; full logits need 8 GB.
 """
 
 import json
@@ -83,7 +83,9 @@ def trie_row():
     prompts = rng.integers(50_000, size=(128, 768)).repeat(8, 0)
     ids = rng.permutation(np.hstack([prompts, rng.integers(50_000, size=(1024, 256))])).ravel()
     offsets = np.arange(1025) * 1024
-    return race("trie of 1 million tokens, with every slot", lambda: build_trie(ids, offsets).slots(), {}, seconds=0.5)
+    return race(
+        "trie of 1 million tokens, with every slot", lambda: build_trie(ids, offsets).slots(), {}, seconds=0.5
+    )
 
 
 def agent_row(data):
@@ -93,7 +95,8 @@ def agent_row(data):
     runs = json.loads((data / "agent/gpt-4o-airline.json").read_text())[:4]
     template = {"chat_template": (data / "chat_templates/qwen2_5.jinja").read_text()}
     episodes = tokenize_chats([run["traj"] for run in runs], tokenizer, template_options=template)
-    turns, model = one_row_per_turn(episodes), small_model(len(tokenizer))
+    used, episodes.tokens.ids = episodes.tokens.ids.unique(return_inverse=True)
+    turns, model = one_row_per_turn(episodes), small_model(len(used))
     times = interleave({"turns": scored(model, turns), "episodes": scored(model, episodes)}, rounds=2)
     note = f"{len(turns.tokens.ids) / len(episodes.tokens.ids):.1f}x the tokens"
     limit = {"limit_name": "one row per episode", "limit": times["episodes"]}
@@ -111,13 +114,14 @@ def one_row_per_turn(episodes):
 
 def head_rows():
     seconds, added = {}, {}
-    for make in (our_head, full_logits):  # one after the other, as full logits leave no room for both
+    for make in (our_head, torch_head, full_logits):
         with Remote(make) as remote:
             before = remote.peak_bytes
-            seconds[make] = min(remote.time(1) for _ in range(2))
+            seconds[make] = remote.time(1)
             added[make] = remote.peak_bytes - before
-    yield Row("the head", "s", seconds[our_head], "full logits", seconds[full_logits])
-    yield Row("the head's peak memory", "B", added[our_head], "full logits", added[full_logits])
+    for make, peer in ((full_logits, "full logits"), (torch_head, "torch's linear_cross_entropy")):
+        yield Row("the head", "s", seconds[our_head], peer, seconds[make])
+        yield Row("the head's peak memory", "B", added[our_head], peer, added[make])
 
 
 def head_inputs():
@@ -137,4 +141,13 @@ def our_head():
 def full_logits():
     hidden, weight, ids = head_inputs()
     cross_entropy = torch.nn.functional.cross_entropy
-    return lambda: torch.autograd.grad(cross_entropy(hidden @ weight.T, ids, reduction="sum"), (hidden, weight))
+    return lambda: torch.autograd.grad(
+        cross_entropy(hidden @ weight.T, ids, reduction="sum"), (hidden, weight)
+    )
+
+
+def torch_head():
+    hidden, weight, ids = head_inputs()
+    options = {"reduction": "none", "options": torch.nn.LinearCrossEntropyOptions()}
+    chunked = torch.nn.functional.linear_cross_entropy
+    return lambda: torch.autograd.grad(chunked(hidden, weight, ids, **options).sum(), (hidden, weight))

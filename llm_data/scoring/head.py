@@ -18,7 +18,7 @@ from llm_data.scoring.precision import matmul_dtype, widened
 
 # Logits in a chunk. A CPU is fastest when they stay in its cache, and a GPU when launches are few.
 _CPU_CHUNK, _GPU_CHUNK = 2**20, 2**26
-# Chunks are kept for backward, which saves it a product, up to this many logits or the weight's own size.
+# Keeping chunks saves backward a product. As many logits as the weight has entries are kept, up to this.
 _KEPT = 2**25
 # Log-probs are clamped here within an entropy, so that a word ruled out adds 0 and not NaN.
 _FLOOR = -1e4
@@ -73,7 +73,7 @@ def linear_head(
 ) -> Tensor:
     """Score through a linear head. Chunks run over the vocabulary, so a pass reads each weight once."""
     hidden = hidden.to(matmul_dtype(weight))
-    kept = min(_KEPT, weight.numel()) if torch.is_grad_enabled() else 0
+    kept = min(_KEPT, max(weight.numel(), _CPU_CHUNK)) if torch.is_grad_enabled() else 0
     chosen = choices.part(0, len(hidden), hidden.device)
     chunks = _Chunks(chosen, squash, kept)
     result: Tensor = _LinearHead.apply(hidden, weight, bias, chunks)  # type: ignore[no-untyped-call]
@@ -153,7 +153,8 @@ class _LinearHead(torch.autograd.Function):
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for index, (words, column, inside) in enumerate(chunks.ranges(weight)):
             logits = kept[index] if index < len(kept) else chunks.logits(hidden, weight, bias, words)
-            part, pull = logits - top, chosen_grad
+            reread = index < len(kept) or chunks.squash.cap is not None
+            part, pull = logits - top if reread else logits.sub_(top), chosen_grad
             if chunks.choices.entropy:  # a logit moves the entropy by -p * (log p + entropy)
                 pull = torch.addcmul(chosen_grad, part.clamp(min=_FLOOR).add_(below_top), entropy_grad)
             part.exp2_().mul_(pull / -total).scatter_add_(1, column, chosen_grad * inside)

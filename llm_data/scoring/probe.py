@@ -157,8 +157,9 @@ class _Trial:
     def check_tree(self) -> None:
         """A NaN put in one branch shows any path between tokens but attention, however faint its weights."""
         adapters = getattr(self.parts.model, "peft_config", {}).values()
-        if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
-            raise NotImplementedError("its adapter turns on by searching the input")
+        # These may be switched off during the trial, so it would miss them.
+        if any(x.is_prompt_learning or getattr(x, "alora_invocation_tokens", None) for x in adapters):
+            raise NotImplementedError("its adapter adds tokens to the input, or searches it")
         tree = IsolatedTreeMask(torch.tensor(_ENDS), torch.tensor(_POSITIONS))
         with self.embedding.register_forward_hook(_poison), _CountsSlots() as counter:
             logits = self.parts.logits(Layout(self.ids[None], self.ids, tree=tree))[_CLEAN]

@@ -5,24 +5,36 @@ top left corner. So each chain is one call. A query's answers from its several a
 their log-sum-exps, and given the merged output, the kernel's backward yields each block's exact share.
 """
 
-from itertools import pairwise
+from bisect import bisect_right
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from llm_data.kernels.trie import Indices
 from llm_data.scoring.attention.tree import Options, TreeMask
+from llm_data.scoring.precision import widened
 
 # Chains are joined up to this many keys: below it, a masked call costs less than several small ones.
 _JOINED_KEYS = 48
 
 
 class _Block(NamedTuple):
+    """One call of the kernel."""
+
     keys: slice
     queries: slice
-    bias: Tensor | None  # None for a single chain, which is causal
-    revisited: int  # how many of the queries, from the first, an earlier block has answered
+    revisited: int
+    """How many of the queries, from the first, an earlier block has answered."""
+    stacked: int = 1
+    """How many leaves of one length lie side by side here, to be run as a batch."""
+    bias: Tensor | None = None
+    """The mask of several short chains. Without one the block is causal."""
+
+    def take(self, x: Tensor, slots: slice) -> Tensor:
+        """From [N, heads, ...] to the kernel's [stacked, heads, length, ...]."""
+        return x[slots].unflatten(0, (self.stacked, -1)).transpose(1, 2)
 
 
 def supports(query: Tensor, value: Tensor, mask: TreeMask, options: Options) -> bool:
@@ -32,78 +44,113 @@ def supports(query: Tensor, value: Tensor, mask: TreeMask, options: Options) -> 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, options: Options) -> Tensor:
     """Take [1, heads, N, D] and give [1, N, heads, D]."""
-    inputs = [x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value)]
+    inputs = [
+        (x if x.stride(-1) == 1 else x.contiguous()).squeeze(0).transpose(0, 1) for x in (query, key, value)
+    ]
     blocks = mask.plan(_blocks, query.dtype)
     output: Tensor = _Attention.apply(*inputs, blocks, options.scale)  # type: ignore[no-untyped-call]
-    return output
+    return output[None]
 
 
 def _blocks(mask: TreeMask, dtype: torch.dtype) -> list[_Block]:
-    joined: list[list[int]] = []
-    for start, stop in pairwise(mask.chains()):
-        if joined and stop - joined[-1][0] <= _JOINED_KEYS:
-            joined[-1].append(start)
-        else:
-            joined.append([start])
-    ends, blocks, answered = mask.ends.numpy(), [], 0
-    for starts, (stop, *_) in zip(joined, [*joined[1:], [len(ends)]], strict=True):
-        start, end, bias = starts[0], int(ends[starts].max()), None
-        if len(starts) > 1:
+    bounds, ends = mask.chains(), mask.ends.numpy()
+    blocks, chain, answered = [], 0, 0
+    while chain < len(bounds) - 1:
+        start = bounds[chain]
+        joined = bisect_right(bounds, start + _JOINED_KEYS) - 1 - chain
+        stacked = _equal_leaves(bounds, ends, chain)
+        chain += max(joined, stacked)
+        stop, bias = bounds[chain], None
+        end = int(ends[start:stop].max())
+        if joined > stacked:
             seen = mask.sees(torch.arange(start, end)[:, None], torch.arange(start, stop))
-            bias = torch.where(seen, 0.0, -torch.inf).to(dtype)
-        blocks.append(_Block(slice(start, stop), slice(start, end), bias, min(answered, end) - start))
+            stacked, bias = 1, torch.where(seen, 0.0, -torch.inf).to(dtype)
+        blocks.append(
+            _Block(slice(start, stop), slice(start, end), min(answered, end) - start, stacked, bias)
+        )
         answered = max(answered, end)
     return blocks
 
 
-def _empty_like(x: Tensor) -> Tensor:
-    """Room for sums in the shape of ``x``: float32 at least, with each slot's heads side by side."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return x.new_empty((1, x.shape[2], x.shape[1], x.shape[3]), dtype=dtype).transpose(1, 2)
+def _equal_leaves(bounds: list[int], ends: Indices, first: int) -> int:
+    """How many chains in a row, from this one, are leaves of one length; at least 1."""
+    length, last = bounds[first + 1] - bounds[first], first
+    while last + 1 < len(bounds) and ends[bounds[last]] == bounds[last + 1] == bounds[last] + length:
+        last += 1
+    return max(last - first, 1)
+
+
+def _by_slot(x: Tensor) -> Tensor:
+    """The inverse of ``take``."""
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+class _Filled:
+    """[N, ...] filled block by block, in float32 at least. A block that covers every slot is not copied."""
+
+    values: Tensor
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def write(self, slots: slice, part: Tensor, skip: int = 0) -> None:
+        """Write all but the first ``skip`` of ``part``. Blocks come in order, so the first starts at 0."""
+        if len(part) == self.size:
+            self.values = widened(part)
+        elif skip < len(part):
+            if slots.start == 0:
+                self.values = widened(part).new_empty(self.size, *part.shape[1:])
+            self.values[slots.start + skip : slots.stop] = part[skip:]
 
 
 class _Attention(torch.autograd.Function):
+    """Takes and gives [N, heads, D]."""
+
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[_Block], scale: float
     ) -> Tensor:
-        output, lse = _empty_like(query), _empty_like(query[..., :1])[..., 0]
-        for keys, queries, bias, revisited in blocks:
-            part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *(query[:, :, queries], key[:, :, keys], value[:, :, keys]),
-                is_causal=bias is None,
-                attn_mask=bias,
+        output, lse = _Filled(len(query)), _Filled(len(query))
+        for block in blocks:
+            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                block.take(query, block.queries),
+                *(block.take(x, block.keys) for x in (key, value)),
+                is_causal=block.bias is None,
+                attn_mask=block.bias,
                 scale=scale,
             )
-            middle = queries.start + revisited
-            if revisited:
-                old_lse, new_lse = lse[:, :, queries.start : middle], part_lse[:, :, :revisited]
-                share = torch.sigmoid(new_lse - old_lse)[..., None]
-                output[:, :, queries.start : middle].lerp_(part[:, :, :revisited].to(output.dtype), share)
-                old_lse.copy_(torch.logaddexp(old_lse, new_lse))
-            if middle < queries.stop:
-                output[:, :, middle : queries.stop] = part[:, :, revisited:]
-                lse[:, :, middle : queries.stop] = part_lse[:, :, revisited:]
-        output = output.to(query.dtype).transpose(1, 2)
-        ctx.save_for_backward(query, key, value, output, lse)
+            (part, part_lse), again = map(_by_slot, results), block.revisited
+            output.write(block.queries, part, again)
+            lse.write(block.queries, part_lse, again)
+            if again:
+                old, old_lse = (x.values.narrow(0, block.queries.start, again) for x in (output, lse))
+                old.lerp_(widened(part[:again]), torch.sigmoid(part_lse[:again] - old_lse)[..., None])
+                torch.logaddexp(old_lse, part_lse[:again], out=old_lse)
+        result = output.values.to(query.dtype).contiguous()
+        ctx.save_for_backward(query, key, value, result, lse.values)
         ctx.blocks, ctx.scale = blocks, scale
-        return output
+        return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, lse = ctx.saved_tensors
-        grad, output = grad.contiguous().transpose(1, 2), output.transpose(1, 2)
-        query_grad, key_grad, value_grad = _empty_like(query).zero_(), _empty_like(key), _empty_like(value)
-        for keys, queries, bias, _ in ctx.blocks:
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *(grad[:, :, queries], query[:, :, queries], key[:, :, keys], value[:, :, keys]),
-                *(output[:, :, queries], lse[:, :, queries]),
+        grad = grad.contiguous()
+        query_grad, key_grad, value_grad = (_Filled(len(query)) for _ in range(3))
+        for block in ctx.blocks:
+            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *(block.take(x, block.queries) for x in (grad, query)),
+                *(block.take(x, block.keys) for x in (key, value)),
+                *(block.take(x, block.queries) for x in (output, lse)),
                 dropout_p=0.0,
-                is_causal=bias is None,
-                attn_mask=bias,
+                is_causal=block.bias is None,
+                attn_mask=block.bias,
                 scale=ctx.scale,
             )
-            query_grad[:, :, queries].add_(parts[0])
-            key_grad[:, :, keys], value_grad[:, :, keys] = parts[1:]
-        return query_grad, key_grad, value_grad, None, None
+            (query_part, key_part, value_part), again = map(_by_slot, results), block.revisited
+            query_grad.write(block.queries, query_part, again)
+            key_grad.write(block.keys, key_part)
+            value_grad.write(block.keys, value_part)
+            if again:
+                query_grad.values.narrow(0, block.queries.start, again).add_(query_part[:again])
+        return query_grad.values, key_grad.values, value_grad.values, None, None

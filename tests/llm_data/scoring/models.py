@@ -26,6 +26,8 @@ _COMMON = {
 
 def tiny_model(model_type="llama", seed=0, **options):
     torch.manual_seed(seed)
+    if "text_config" in options:
+        options["text_config"] = _COMMON | options["text_config"]
     config = AutoConfig.for_model(model_type, **(_COMMON | options))
     return AutoModelForCausalLM.from_config(config).eval()
 

@@ -64,8 +64,11 @@ def test_the_cpu_kernel(runs):
     assert_agrees(flash.attend, runs, *VARIANTS["plain"])
 
 
-def test_the_cpu_kernel_on_a_deep_tree():
-    assert_agrees(flash.attend, DEEP, *VARIANTS["plain"])
+@pytest.mark.parametrize(
+    "runs", [DEEP, [[(a, 60)] for a in range(3)], [[(0, 9), (1, 60)], [(0, 9), (2, 60)], [(3, 60)]]]
+)
+def test_the_cpu_kernel_on_a_deep_tree_and_on_leaves_of_one_length(runs):
+    assert_agrees(flash.attend, runs, *VARIANTS["plain"])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

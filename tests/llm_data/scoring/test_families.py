@@ -21,6 +21,7 @@ MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attenti
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 4}
+VISION = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
 ON_THE_TREE = {
     "llama": ("llama", {}),
     "llama eager": ("llama", {"attn_implementation": "eager", "tie_word_embeddings": True}),
@@ -33,6 +34,10 @@ ON_THE_TREE = {
     "mistral": ("mistral", {"sliding_window": 7}),
     "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **MIXED}),
     "gemma3": ("gemma3_text", MIXED),
+    "gemma3 with vision": (
+        "gemma3",
+        {"text_config": MIXED, "vision_config": VISION, "mm_tokens_per_image": 4},
+    ),
     "phi": ("phi", {}),
     "phi3 longrope": ("phi3", {"original_max_position_embeddings": 24, "rope_parameters": LONG_ROPE}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
