@@ -4,7 +4,8 @@
 SmolLM2-135M. The padded batch is the model's own forward with logits for the replies only, through TRL's
 `selective_log_softmax`. The small model is a Llama of 2 layers and width 128. The agent runs are the first
 four in `LLM_DATA_TEST_DATA`, with a vocabulary of the words that they use, and are left out without it. The
-head is 4,096 tokens x 151,936 words at width 64, and its memory is what it adds to the peak of a process; full logits need 8 GB.
+head is 4,096 tokens x 151,936 words at width 64, and its memory is what it adds to the peak of a process;
+full logits need 8 GB.
 """
 
 import json
