@@ -140,7 +140,7 @@ class ReplayBuffer:
         version: int | None = None,
         timeout: float | None = None,
     ) -> Batch:
-        """A new batch. With too few eligible rows it raises ``NotEnoughRows``, or waits if there is a limiter.
+        """A new batch. With too few eligible rows it raises ``NotEnoughRows``, or waits under a limiter.
 
         Args:
             n: exactly this many of what the sampler draws: rows, groups or slices.
@@ -286,7 +286,7 @@ class ReplayBuffer:
     # Checkpoints and closing
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the rows and the sampler's state to a folder, atomically, over any checkpoint that is there."""
+        """Write the rows and the sampler's state to a folder, atomically, over any checkpoint there."""
         with self._lock, stage("buffer"):
             self._check_open()
             self.sampler.sync(self.storage.shelf)

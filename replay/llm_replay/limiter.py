@@ -26,7 +26,7 @@ class RateLimiter:
         self.samples_per_insert = samples_per_insert
         self.min_size = whole_number("min_size", min_size) or 1
         self.max_ahead = whole_number("max_ahead", max_ahead)
-        self.start(0)
+        self._first_key, self._drawn, self._ahead = 0, 0, 0.0
 
     def may_write(self) -> bool:
         return self.max_ahead is None or self._ahead < self.max_ahead

@@ -54,12 +54,14 @@ class Prefetcher:
 
     def _upcoming(self) -> list[Pick]:
         picks: list[Pick] = []
+        cursor = self._sampler.cursor
         with contextlib.suppress(ValueError):
             while self._request is not None and len(picks) < self._depth:
                 picks.append(self._sampler.pick(self._request))
                 self._sampler.spend(picks[-1])
         for pick in reversed(picks):
             self._sampler.refund(pick)
+        self._sampler.cursor = cursor
         return picks
 
     def _tag(self, pick: Pick) -> _Tag:

@@ -31,9 +31,8 @@ def run(args: argparse.Namespace) -> int:
         if value is not None:
             print(f"{name.replace('_', ' '):<16} {f'{value:,}' if isinstance(value, int) else value}")
     for column in fields:
-        print(
-            f"  {json.dumps(column['name'], ensure_ascii=False):<32} {column['dtype']} {column['shape'] or ''}".rstrip()
-        )
+        name = json.dumps(column["name"], ensure_ascii=False)  # Quoted, since it may hold any character.
+        print(f"  {name:<32} {column['dtype']} {column['shape'] or ''}".rstrip())
     return 0
 
 

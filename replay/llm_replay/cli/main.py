@@ -24,7 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit with 0 if all is well, 1 if a check found a fault, and 2 if the command could not be carried out."""
+    """Exit with 0 if all is well, 1 if a check found a fault, and 2 if the command could not be run."""
     args = build_parser().parse_args(argv)
     try:
         status: int = args.run(args)

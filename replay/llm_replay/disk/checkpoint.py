@@ -76,7 +76,7 @@ def read_state(folder: Path, saved: dict[str, Any]) -> State:
 
 def restore(source: StoreReader, store: StoreWriter) -> None:
     """Make ``store`` hold the checkpoint's rows, in one commit, once they are all known to be intact."""
-    store.check_owner()
+    store.check_writable()
     for start in range(source.index.head, source.index.tail, 1 << 16):
         source.read(np.arange(start, min(start + (1 << 16), source.index.tail)), names=())
     try:

@@ -68,6 +68,10 @@ class Mapping:
             cleanup.callback(_libc().munmap, self.address, size)
             self.close = weakref.finalize(self, cleanup.pop_all().close)
             self.close.atexit = False  # A daemon thread may still be reading.
+        self._modified = 0
 
-    def file_size(self) -> int:
-        return os.lseek(self._descriptor, 0, os.SEEK_END)
+    def look(self) -> tuple[int, bool]:
+        """The file's size, and whether anyone has written to it since the last look."""
+        status = os.fstat(self._descriptor)
+        last, self._modified = self._modified, status.st_mtime_ns
+        return status.st_size, last != self._modified

@@ -1,17 +1,21 @@
 """Reading a store or a checkpoint, while a writer may be at work on it."""
 
+import time
 from collections.abc import Collection
 from pathlib import Path
 
 from llm_replay.disk.files import Mapping
 from llm_replay.disk.manifest import Manifest, SegmentSpec, read_manifest
 from llm_replay.disk.segment import Segment
-from llm_replay.encoding.decode import Check, decode
+from llm_replay.encoding.decode import decode
 from llm_replay.encoding.encode import Chunk
 from llm_replay.encoding.index import Index, Ints
 from llm_replay.encoding.schema import Name, Schema, Tensors
 from llm_replay.encoding.shelf import Shelf
-from llm_replay.errors import DamagedStore, damaged
+from llm_replay.errors import damaged
+
+TRUST_SECONDS = 10.0
+"""Checking a row costs as much as reading it, so one that passed is trusted for up to this long."""
 
 
 class StoreReader(Shelf):
@@ -19,7 +23,7 @@ class StoreReader(Shelf):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.folder = folder
+        self.folder, self._trusted_until = folder, 0.0
         self.segments: dict[str, tuple[Segment, Mapping]] = {}
         self.manifest = read_manifest(folder)
         self._catch_up(self.manifest)
@@ -38,9 +42,16 @@ class StoreReader(Shelf):
         raise PermissionError(f"{self.folder} was opened with readonly=True")
 
     def read(self, keys: Ints, names: Collection[Name] | None = None) -> Tensors:
+        from llm_replay.kernels.checksum import first_damaged
+
         assert self.schema is not None
-        self._check_sizes()
-        return decode(self.schema, self.index.records(keys), names, Check(self.index.head, self._damage))
+        self._check_files()
+        index, records = self.index, self.index.records(keys)
+        key = first_damaged(*records, index.checked, index.head, self.schema.has_tokens)
+        if key >= 0:
+            segment = next(segment for segment, _ in self.segments.values() if key < segment.stop_key)
+            raise damaged(segment.data_file, f"the row with key {key} does not match its checksum")
+        return decode(self.schema, records, names)
 
     def close(self) -> None:
         self._forget()
@@ -69,7 +80,7 @@ class StoreReader(Shelf):
             self.index.add(segment.stop_key, entries, entries["offset"] + mapping.address, head, version)
             segment.advance(entries, spec.extent.size)
         self.segments, self.manifest = opened, manifest
-        self._check_sizes()
+        self._check_files()
 
     def _map(self, spec: SegmentSpec) -> tuple[Segment, Mapping]:
         segment = Segment(self.folder, spec)
@@ -80,14 +91,20 @@ class StoreReader(Shelf):
         while self.segments:
             self.segments.popitem()[1][1].close()
 
-    def _check_sizes(self) -> None:
-        """Touching a mapped page past a file's end would kill the process, so look before each read."""
-        for segment, mapping in self.segments.values():
-            if mapping.file_size() < segment.spec.extent.size:
-                raise damaged(
-                    segment.data_file, f"it has {mapping.file_size()} of its {segment.spec.extent.size} bytes"
-                )
+    def _check_files(self) -> None:
+        """Raise if a file is cut short, since touching a mapped page past its end would kill the process.
 
-    def _damage(self, key: int) -> DamagedStore:
-        segment = next(segment for segment, _ in self.segments.values() if key < segment.stop_key)
-        return damaged(segment.data_file, f"the row with key {key} does not match its checksum")
+        Rows are checked anew once their file is written to, and in any case after a while: by then they may
+        have left the page cache, and come from the disk.
+        """
+        index = self.index
+        if time.monotonic() > self._trusted_until:
+            index.checked[:], self._trusted_until = False, time.monotonic() + TRUST_SECONDS
+        for segment, mapping in self.segments.values():
+            size, is_modified = mapping.look()
+            if is_modified:
+                index.checked[max(segment.spec.first_key - index.head, 0) : segment.stop_key - index.head] = (
+                    False
+                )
+            if size < segment.spec.extent.size:
+                raise damaged(segment.data_file, f"it has {size} of its {segment.spec.extent.size} bytes")

@@ -1,5 +1,6 @@
 """Writing a store: the data, then the entries, then the commit, and only then the deletions."""
 
+import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +25,7 @@ from llm_replay.disk.segment import Segment
 from llm_replay.encoding.encode import Chunk
 from llm_replay.encoding.schema import Schema
 
-_SEGMENTS_WHEN_FULL = 8
+_SEGMENTS_WHEN_FULL = 4
 _MIN_SEGMENT, _MAX_SEGMENT = 32 << 10, 1 << 30
 
 
@@ -33,6 +34,7 @@ class StoreWriter(StoreReader):
 
     def __init__(self, folder: Path, lock: BaseFileLock, durable: bool) -> None:
         self._lock, self._pid, self.durable = lock, os.getpid(), durable
+        self._is_behind = False
         try:
             super().__init__(folder)
             self._tidy()
@@ -65,23 +67,29 @@ class StoreWriter(StoreReader):
         """The writer is always at the newest commit."""
 
     def append(self, schema: Schema, chunk: Chunk, first_key: int, head: int) -> None:
-        self.check_owner()
+        self.check_writable()
         try:
             self._commit(schema, chunk, first_key, head)
         except BaseException:  # A full disk, or Ctrl-C at any line: the manifest on disk says what happened.
             self.reload()
             raise
 
-    def check_owner(self) -> None:
+    def check_writable(self) -> None:
+        if self._is_behind:
+            raise OSError(
+                f"{self.folder} could not be read back after a failed write. Close it and open it again."
+            )
         if os.getpid() != self._pid:
             raise PermissionError(
                 f"Process {self._pid} writes to {self.folder}; a forked child may only read it"
             )
 
     def reload(self) -> None:
-        self._forget()
-        self._catch_up(read_manifest(self.folder))
+        """Take the state on disk for ours. If that fails, this writer may only read."""
+        self._is_behind = True
+        vars(self).update(vars(StoreReader(self.folder)))
         self._tidy()
+        self._is_behind = False
 
     def close(self) -> None:
         super().close()
@@ -91,6 +99,7 @@ class StoreWriter(StoreReader):
     def _commit(self, schema: Schema, chunk: Chunk, first_key: int, head: int) -> None:
         body = self.manifest.body
         segment, mapping = self._segment_for(schema, chunk, first_key)
+        self._check_files()
         segment.append(chunk, schema.has_tokens, self.durable)
         commit = Commit(head, max(self.index.version, chunk.newest), segment.spec.extent)
         if segment.spec.name in self.segments:
@@ -106,11 +115,17 @@ class StoreWriter(StoreReader):
         self.index.add(
             first_key, chunk.entries, chunk.entries["offset"] + mapping.address, head, commit.version
         )
+        mapping.look()  # That write was our own.
+        self.index.checked[-len(chunk.entries) :] = True
+        self._delete_evicted(head)
+
+    def _delete_evicted(self, head: int) -> None:
         for name in [name for name, (old, _) in self.segments.items() if old.stop_key <= head]:
             evicted, mapping = self.segments.pop(name)
             mapping.close()
-            evicted.data_file.unlink()
-            evicted.index_file.unlink()
+            with contextlib.suppress(OSError):  # The write stands, and the next open deletes what is left.
+                evicted.data_file.unlink()
+                evicted.index_file.unlink()
 
     def _segment_for(self, schema: Schema, chunk: Chunk, first_key: int) -> tuple[Segment, Mapping]:
         if self.manifest.body.appendable:

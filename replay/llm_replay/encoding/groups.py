@@ -47,3 +47,7 @@ def mark_groups(entries: NDArray[Any], starts: Ints, rewards: NDArray[np.float32
 
 def group_starts(entries: NDArray[Any]) -> Ints:
     return np.flatnonzero(entries["flags"] & STARTS_GROUP)
+
+
+def group_sizes(starts: Ints, rows: int) -> Ints:
+    return np.concatenate((starts[1:], (rows,))) - starts

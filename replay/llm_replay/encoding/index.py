@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_replay.encoding.decode import Records
-from llm_replay.encoding.groups import group_starts
+from llm_replay.encoding.groups import group_sizes, group_starts
 from llm_replay.encoding.layout import ENTRY, HAS_POLICY_TOKENS
 
 Ints = NDArray[np.int64]
@@ -23,6 +23,7 @@ _TYPES: dict[str, Any] = {
     "group_rows": np.int32,
     "group_versions": np.int32,
     "tokens_before": np.int64,
+    "checked": np.bool_,
 }
 
 
@@ -37,6 +38,8 @@ class Index:
     """The version of the oldest policy token in the row's group."""
     tokens_before: Ints
     """A running count of tokens, with one more item than there are rows."""
+    checked: NDArray[np.bool_]
+    """On disk, whether the row is known to match its checksum."""
 
     def __init__(self) -> None:
         self.head = self.tail = 0
@@ -44,6 +47,7 @@ class Index:
         self._base = 0
         self._arrays = {name: np.zeros(1, dtype) for name, dtype in _TYPES.items()}
         self._shifted_until = 0
+        self._order: Ints | None = None
         self._publish(0, 0, -1)
 
     def __len__(self) -> int:
@@ -64,6 +68,7 @@ class Index:
         new = {name: values[at : at + count] for name, values in self._arrays.items()}
         new["entries"][:], new["addresses"][:] = entries.view(_RAW_ENTRY), addresses
         new["group_rows"][:], new["group_versions"][:] = _describe_groups(entries)
+        new["checked"][:] = False
         running = self._arrays["tokens_before"]
         running[at + 1 : at + count + 1] = running[at] + entries["tokens"].cumsum(dtype=np.int64)
         if entries["shift"].any():
@@ -75,7 +80,7 @@ class Index:
         return Records(self.entries, places, self.addresses[places])
 
     def keys_at(self, positions: Ints) -> Ints:
-        """The keys of the rows at ``positions``, counted from the oldest in the order that they were given."""
+        """The keys of the rows at ``positions``, counted from the oldest, in the order they were given."""
         if self._shifted_until <= self.head:
             return positions + self.head
         if self._order is None:
@@ -97,7 +102,7 @@ class Index:
         views = {name: values[start:stop] for name, values in self._arrays.items()}
         views["entries"] = views["entries"].view(ENTRY)
         views["tokens_before"] = self._arrays["tokens_before"][start : stop + 1]
-        self._order: Ints | None = None
+        self._order = None
         vars(self).update(views, head=head, tail=tail, version=version)
 
 
@@ -106,7 +111,7 @@ def _describe_groups(entries: NDArray[Any]) -> tuple[Any, Any]:
     starts = group_starts(entries)
     if len(starts) == len(entries):
         return 1, entries["version"]
-    sizes = np.diff(starts, append=len(entries))
+    sizes = group_sizes(starts, len(entries))
     rows = np.zeros(len(entries), np.int32)
     rows[starts] = sizes
     sampled = np.where(entries["flags"] & HAS_POLICY_TOKENS, entries["version"], _NO_VERSION)

@@ -24,7 +24,7 @@ class Shelf(ABC):
 
     @property
     def history(self) -> str:
-        """Changes if keys stop meaning the rows that they meant, as when a store goes back to a checkpoint."""
+        """Changes if keys come to mean other rows, as when a store goes back to a checkpoint."""
         return ""
 
     @abstractmethod

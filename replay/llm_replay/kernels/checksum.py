@@ -1,4 +1,4 @@
-"""A row's checksum. XXH64 is computed here so that a read checks each row while it is in the cache."""
+"""A row's checksum. XXH64 is computed here, since a call to a library for each row would cost more."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ from llm_replay.encoding.layout import (
     WIDTH,
 )
 from llm_replay.kernels.memory import address_of, helper, load
+
+Ints = NDArray[np.int64]
 
 P1 = uint64(0x9E3779B185EBCA87)
 P2 = uint64(0xC2B2AE3D27D4EB4F)
@@ -97,7 +99,7 @@ def _checksum(entries: NDArray[Any], row: int, record: int, key: int, has_tokens
 
 
 @helper
-def is_intact(entries: NDArray[Any], row: int, record: int, key: int, has_tokens: bool) -> bool:
+def _is_intact(entries: NDArray[Any], row: int, record: int, key: int, has_tokens: bool) -> bool:
     if has_tokens and not _is_well_formed(entries[row], record):
         return False
     return bool(_checksum(entries, row, record, key, has_tokens) == entries[row]["checksum"])
@@ -118,5 +120,23 @@ def check(entries: NDArray[Any], base: int, size: int, first_key: int, has_token
     for row in range(len(entries)):
         offset = entries[row]["offset"]
         if 0 <= offset <= size - entries[row]["size"]:
-            intact[row] = is_intact(entries, row, base + offset, first_key + row, has_tokens)
+            intact[row] = _is_intact(entries, row, base + offset, first_key + row, has_tokens)
     return intact
+
+
+@kernel
+def first_damaged(
+    entries: NDArray[Any],
+    places: Ints,
+    records: Ints,
+    checked: NDArray[np.bool_],
+    head: int,
+    has_tokens: bool,
+) -> int:
+    """Check and mark those rows at ``places`` that are not marked yet. Returns a damaged one's key, or -1."""
+    for row, place in enumerate(places):
+        if not checked[place]:
+            if not _is_intact(entries, place, records[row], head + place, has_tokens):
+                return int(head + place)
+            checked[place] = True
+    return -1

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
@@ -54,6 +55,18 @@ def _copy(_: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        word = cgutils.int32_t
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), word(0), word(2), word(1)])
+
+    return types.void(types.int64), generate
+
+
+prefetch: Callable[[int], None] = intrinsic(_prefetch)
+"""``prefetch(address)``: start to bring that line into the cache. Any address is safe."""
 load: Callable[[type, int, int], Any] = intrinsic(_load)
 """``load(dtype, address, i)``: item i of the array at ``address``."""
 store: Callable[[type, int, int, Any], None] = intrinsic(_store)

@@ -3,16 +3,18 @@
 from typing import Any
 
 import numpy as np
-from numpy import int32, int64, uint8, uint16, uint32
+from numpy import int32, int64, uint8, uint16, uint32, uint64
 from numpy.typing import NDArray
 
 from llm_data.kernels.jit import kernel
 from llm_replay.encoding import layout
 from llm_replay.encoding.layout import HEADER_SIZE, NAN_BITS, RUN_FLAG_BITS, RUN_LOG_PROBS, RUN_MASK
-from llm_replay.kernels.checksum import is_intact
-from llm_replay.kernels.memory import copy, fill, helper, load, store
+from llm_replay.kernels.memory import copy, fill, helper, load, prefetch, store
 
 Ints = NDArray[np.int64]
+
+_WARM_BYTES = 1024
+"""Past this much of a span, the processor's own prefetcher has caught on."""
 
 
 @kernel
@@ -57,7 +59,7 @@ def _read_runs(record: int, targets: Ints, token: int) -> int:
     """Write the mask, log-probs and versions from ``token`` on. Returns where the other columns begin."""
     masks, log_probs, versions = targets[-3], targets[-2], targets[-1]
     runs = record + HEADER_SIZE + 8 * load(uint32, record, layout.PIECES)
-    values = runs + 8 * load(uint32, record, layout.RUNS)
+    values: int = runs + 8 * load(uint32, record, layout.RUNS)
     for run in range(load(uint32, record, layout.RUNS)):
         word = load(uint32, runs, 2 * run)
         count = word >> RUN_FLAG_BITS
@@ -95,41 +97,52 @@ def _move(target: int, source: int, size: int) -> None:
         copy(target, source, size)
 
 
+@helper
+def _read_record(plan: Ints, targets: Ints, bounds: Ints, row: int, cursor: int) -> None:
+    omitted = 0
+    if len(targets) > len(plan):
+        omitted, token = load(uint32, cursor, layout.OMITTED), bounds[layout.PER_TOKEN, row]
+        if targets[-4]:
+            _read_ids(cursor, targets[-4] + 8 * token)
+        cursor = _read_runs(cursor, targets, token)
+    for column in range(len(plan)):
+        axis, size = uint64(plan[column, 0]), plan[column, 1]
+        start, count = bounds[axis, row], bounds[axis, row + 1] - bounds[axis, row]
+        if omitted & plan[column, 2]:
+            if targets[column]:
+                _fill_default(targets[column] + start * size, count, size, plan[column, 3])
+        else:
+            if targets[column]:
+                _move(targets[column] + start * size, cursor, count * size)
+            cursor += count * size
+
+
+@helper
+def _warm(address: int, size: int) -> None:
+    for line in range(0, min(size, _WARM_BYTES), 64):
+        prefetch(address + line)
+
+
 @kernel
 def unpack(
-    plan: Ints,
-    targets: Ints,
-    bounds: Ints,
-    entries: NDArray[Any],
-    places: Ints,
-    records: Ints,
-    first_key: int,
-) -> int:
+    plan: Ints, targets: Ints, bounds: Ints, entries: NDArray[Any], places: Ints, records: Ints
+) -> None:
     """Decode the records at the addresses ``records``, whose entries are ``entries[places]``.
 
-    Unless ``first_key``, the key of ``entries[0]``, is negative, each row's checksum is checked first.
-    Returns the first row that fails, or -1.
+    Sampled rows are far apart, so most of the time would go in waiting for memory. While one row is decoded,
+    the next ones are on their way.
     """
-    has_tokens = len(targets) > len(plan)
     for row in range(len(places)):
-        cursor, omitted = records[row], 0
-        if first_key >= 0 and not is_intact(
-            entries, places[row], cursor, first_key + places[row], has_tokens
-        ):
-            return row
-        if has_tokens:
-            omitted, token = load(uint32, cursor, layout.OMITTED), bounds[layout.PER_TOKEN, row]
-            if targets[-4]:
-                _read_ids(cursor, targets[-4] + 8 * token)
-            cursor = _read_runs(cursor, targets, token)
-        for column in range(len(plan)):
-            axis, size = plan[column, 0], plan[column, 1]
-            start, count = bounds[axis, row], bounds[axis, row + 1] - bounds[axis, row]
-            if omitted & plan[column, 2]:
-                if targets[column]:
-                    _fill_default(targets[column] + start * size, count, size, plan[column, 3])
-            else:
-                if targets[column]:
-                    _move(targets[column] + start * size, cursor, count * size)
-                cursor += count * size
-    return -1
+        if row + 2 < len(places):
+            size = entries[places[row + 2]]["size"]
+            _warm(records[row + 2], size)
+            prefetch(records[row + 2] + size - 1)
+        if row + 1 < len(places) and len(targets) > len(plan):
+            record = records[row + 1]
+            for piece in range(load(uint32, record, layout.PIECES)):
+                back, count = (
+                    load(uint32, record + HEADER_SIZE, 2 * piece),
+                    load(uint32, record + HEADER_SIZE, 2 * piece + 1),
+                )
+                _warm(record - back, count * load(uint8, record, layout.WIDTH))
+        _read_record(plan, targets, bounds, row, records[row])

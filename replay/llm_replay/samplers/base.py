@@ -43,7 +43,6 @@ class Pick(NamedTuple):
     """The first key of each row, group or slice that was drawn."""
     keys: Ints
     """The keys of all their rows."""
-    before: Cursor
     after: Cursor
 
 
@@ -59,6 +58,10 @@ class Sampler:
     """Whether a batch never repeats a draw."""
     slot_types: ClassVar[dict[str, type]] = {"weight": np.float64, "uses": np.int32}
     """What is kept of each row, in arrays where key k has the slot ``k % len``."""
+    _unit = "row"
+    _slots: dict[str, NDArray[Any]]
+    _history: str
+    _seen: tuple[int, int]
 
     def __init__(self, *, max_lag: int | None = None, max_uses: int | None = None) -> None:
         self.max_lag = whole_number("max_lag", max_lag, least=0)
@@ -155,7 +158,7 @@ class Sampler:
         assign(self._tree, slots, weights, False)
 
     def _apply_lag(self, version: int | None) -> None:
-        """Reweigh the rows that a change of version makes stale or fresh. Older stale rows are not visited."""
+        """Reweigh the rows that a change of version makes stale or fresh. It skips the older stale rows."""
         if self.max_lag is None:
             return
         index, old = self._index, self._floor
@@ -184,21 +187,21 @@ class Sampler:
             (self.distinct, self.max_uses or 0, span),
             (index.head, index.group_rows, index.tokens_before),
             (request.draws or _NO_LIMIT, request.rows or _NO_LIMIT, request.tokens or -1),
-            tuple(self.cursor),
+            (self.cursor.random, self.cursor.held),
         )
         if held >= 0 and not len(draws):
             self.cursor = Cursor(random)
             raise ValueError(f"The {self._unit} with key {held} does not fit a batch of {_budgets(request)}")
         if not len(draws) or (held < 0 and self._is_short(request, draws)):
             raise NotEnoughRows(self._shortage(request, len(draws)))
-        return Pick(draws, self._expand(draws), self.cursor, Cursor(random, held))
+        return Pick(draws, self._expand(draws), Cursor(random, held))
 
     def spend(self, pick: Pick) -> None:
         self.cursor = pick.after
         self._count(pick.draws, 1)
 
     def refund(self, pick: Pick) -> None:
-        self.cursor = pick.before
+        """Take back the uses of a pick that was spent."""
         self._count(pick.draws, -1)
 
     def read(self, storage: Storage, pick: Pick) -> Batch:
@@ -210,8 +213,6 @@ class Sampler:
     def start_epoch(self, request: Request) -> bool:
         """Begin a new epoch if the last is over, and say so. Most samplers have no epochs."""
         return False
-
-    _unit = "row"
 
     @property
     def _span(self) -> int:

@@ -45,7 +45,7 @@ class PrioritizedSampler(Sampler):
         return {"alpha": self.alpha, "beta": float(self.beta), **super().settings()}
 
     def update(self, keys: Ints, priorities: Floats) -> None:
-        """Set priorities, or refuse them all. Evicted keys are ignored; of a repeated key, the last counts."""
+        """Set priorities, or refuse them all. Evicted keys are ignored; of repeats, the last counts."""
         with np.errstate(over="ignore", invalid="ignore"):
             weights = priorities**self.alpha * (priorities > 0)
         valid = (priorities >= 0) & (priorities < math.inf) & (weights < _MAX_WEIGHT)

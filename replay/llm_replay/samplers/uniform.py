@@ -79,4 +79,5 @@ class GroupSampler(Sampler):
     def _expand(self, draws: Ints) -> Ints:
         sizes = self._index.group_rows[draws - self._index.head]
         ends = sizes.cumsum()
-        return np.repeat(draws - ends + sizes, sizes) + np.arange(ends[-1])
+        keys: Ints = np.repeat(draws - ends + sizes, sizes) + np.arange(ends[-1])
+        return keys

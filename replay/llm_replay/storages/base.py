@@ -13,7 +13,7 @@ from llm_replay.disk.checkpoint import State
 from llm_replay.disk.manifest import Body
 from llm_replay.disk.reader import StoreReader
 from llm_replay.encoding.encode import Chunk
-from llm_replay.encoding.groups import encode_groups, group_starts
+from llm_replay.encoding.groups import encode_groups, group_sizes, group_starts
 from llm_replay.encoding.index import Index, Ints
 from llm_replay.encoding.layout import PER_ROW
 from llm_replay.encoding.schema import Batch, Schema, Tensors, flatten
@@ -112,7 +112,7 @@ class Storage:
         index, starts = self.shelf.index, group_starts(chunk.entries)
         rows, cut = len(chunk.entries), 0  # cut counts from the oldest live row
         if self.max_size:
-            _check_groups(np.diff(starts, append=rows), self.max_size, "rows")
+            _check_groups(group_sizes(starts, rows), self.max_size, "rows")
             cut = max(0, len(index) + rows - self.max_size)
         if self.max_tokens:
             tokens = chunk.entries["tokens"].astype(np.int64)

@@ -1,0 +1,207 @@
+import errno
+import itertools
+import os
+import resource
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from llm_replay import DamagedStore, GroupSampler, LazyMemmapStorage, ReplayBuffer, StoreLocked
+from llm_replay.disk import reader as reader_module
+from llm_replay.disk.files import Mapping
+from llm_replay.disk.inspection import inspect
+from llm_replay.disk.manifest import Extent
+from llm_replay.disk.segment import Segment
+from llm_replay.encoding.decode import Records, decode
+from llm_replay.encoding.groups import encode_groups
+from llm_replay.encoding.schema import Schema, flatten
+from tests.llm_replay.rows import disk_bytes, flip, numbered, numbers_of, steps
+
+
+def test_a_new_storage_on_an_existing_store_names_open(tmp_path):
+    ReplayBuffer(LazyMemmapStorage(4, path=tmp_path)).close()
+    with pytest.raises(FileExistsError, match=r"ReplayBuffer\.open"):
+        LazyMemmapStorage(4, path=tmp_path)
+    with pytest.raises(FileNotFoundError, match="no store"):
+        ReplayBuffer.open(tmp_path / "absent")
+    assert not (tmp_path / "absent").exists()
+
+
+def test_a_store_reopens_with_its_capacity_and_leaves_other_files_alone(tmp_path):
+    (tmp_path / "notes.data").write_text("mine")
+    ReplayBuffer(LazyMemmapStorage(8, path=tmp_path)).close()
+    for start in range(0, 20, 4):
+        with ReplayBuffer.open(tmp_path) as buffer:
+            buffer.extend(numbered(range(start, start + 4)))
+    assert ReplayBuffer.open(tmp_path)[:] == numbered(range(12, 20))
+    assert (tmp_path / "notes.data").read_text() == "mine"
+
+
+def test_one_writer_at_a_time(tmp_path):
+    with ReplayBuffer(LazyMemmapStorage(4, path=tmp_path)):
+        with pytest.raises(StoreLocked, match="readonly=True"):
+            ReplayBuffer.open(tmp_path)
+        with pytest.raises(PermissionError, match="readonly"):
+            ReplayBuffer.open(tmp_path, readonly=True).extend(numbered([0]))
+    ReplayBuffer.open(tmp_path).extend(numbered([0]))
+
+
+def test_a_reader_keeps_its_commit_until_it_refreshes(tmp_path):
+    writer = ReplayBuffer(LazyMemmapStorage(400, path=tmp_path))
+    writer.extend(numbered(range(4)))
+    reader = ReplayBuffer.open(tmp_path, readonly=True, sampler=GroupSampler(max_uses=1))
+    for start in range(4, 2004, 400):
+        writer.extend(numbered(range(start, start + 400)))
+    assert reader[:] == numbered(range(4))
+    assert sorted(numbers_of(reader.sample(100))) == list(range(1604, 2004))
+    writer.extend(numbered(range(2004, 2008)))
+    reader.refresh()
+    assert reader[:] == writer[:]
+
+
+def test_eviction_gives_disk_back(tmp_path):
+    buffer, sizes = ReplayBuffer(LazyMemmapStorage(4000, path=tmp_path)), []
+    for _ in range(100):
+        buffer.extend(numbered(range(200)))
+        sizes.append(disk_bytes(tmp_path))
+    assert max(sizes) < 1.3 * sizes[19]
+
+
+@pytest.mark.parametrize("rows", [40, 2000], ids=["into the last segment", "into a new one"])
+def test_a_full_disk_fails_the_write_and_keeps_the_store(tmp_path, rows):
+    buffer = ReplayBuffer(LazyMemmapStorage(2000, path=tmp_path), GroupSampler(max_uses=1))
+    buffer.extend(numbered(range(8)))
+    drawn, size, limits = (
+        numbers_of(buffer.sample(1)),
+        disk_bytes(tmp_path),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (6000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            buffer.extend(numbered(range(8, 8 + rows)))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert disk_bytes(tmp_path) == size
+    assert sorted(drawn + numbers_of(buffer.sample(1))) == list(range(8))
+    buffer.extend(numbered(range(8, 12)))
+    assert buffer[:] == ReplayBuffer.open(tmp_path, readonly=True)[:] == numbered(range(12))
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+def test_a_failure_at_any_system_call_leaves_the_old_rows_or_the_new(tmp_path, monkeypatch, error):
+    def fallible(function):
+        return lambda *args, **kwargs: fail() if next(calls) == failing else function(*args, **kwargs)
+
+    def fail():
+        raise error
+
+    old, new, outcomes = numbered(range(400)), numbered(range(400, 800)), set()
+    for failing in itertools.count():
+        buffer, calls = ReplayBuffer(LazyMemmapStorage(400, path=tmp_path / str(failing))), itertools.count()
+        buffer.extend(old)
+        with monkeypatch.context() as patch:
+            for owner, name in [
+                (os, "pwrite"),
+                (os, "open"),
+                (Path, "write_bytes"),
+                (Path, "replace"),
+                (Path, "unlink"),
+            ]:
+                patch.setattr(owner, name, fallible(getattr(owner, name)))
+            try:
+                buffer.extend(new)
+                break
+            except type(error):
+                pass
+        assert buffer[:] in (old, new)
+        outcomes.add(buffer[:] == new)
+        assert not inspect(buffer.storage.path).problems
+        buffer.extend(old)
+        assert ReplayBuffer.open(buffer.storage.path, readonly=True)[:] == old
+    assert outcomes == {False, isinstance(error, KeyboardInterrupt)}
+
+
+def test_a_durable_write_reaches_the_disk_before_its_commit_does(tmp_path, monkeypatch):
+    def logged(kind, function):
+        def call(descriptor, *args):
+            files = {file.stat().st_ino: file.suffix or file.name for file in [tmp_path, *tmp_path.iterdir()]}
+            log.append(f"{kind} {files[os.fstat(descriptor).st_ino]}")
+            return function(descriptor, *args)
+
+        return call
+
+    log, buffer = [], ReplayBuffer(LazyMemmapStorage(99, path=tmp_path, durable=True))
+    monkeypatch.setattr(os, "pwrite", logged("write", os.pwrite))
+    monkeypatch.setattr(os, "fsync", logged("sync", os.fsync))
+    buffer.extend(numbered([0]))
+    buffer.extend(numbered([4]))
+    rows, folder = ["write .data", "sync .data", "write .index", "sync .index"], f"sync {tmp_path.name}"
+    assert log == [*rows, "sync .new", folder, folder, *rows, "write manifest", "sync manifest"]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda file: flip(file, file.stat().st_size - 2), lambda file: os.truncate(file, 9)]
+)
+def test_damage_to_an_open_store_is_reported(tmp_path, damage):
+    buffer = ReplayBuffer(LazyMemmapStorage(400, path=tmp_path))
+    buffer.extend(numbered(range(400)))
+    buffer[:]
+    (file,) = tmp_path.glob("*.data")
+    time.sleep(0.02)  # Some file systems keep coarse times.
+    damage(file)
+    with pytest.raises(DamagedStore, match=file.name):
+        buffer[:]
+
+
+def test_a_writer_that_meets_a_short_file_writes_no_more(tmp_path):
+    buffer = ReplayBuffer(LazyMemmapStorage(400, path=tmp_path))
+    buffer.extend(numbered(range(8)))
+    (file,) = tmp_path.glob("*.data")
+    os.truncate(file, file.stat().st_size - 1)
+    for message in (file.name, "open it again"):
+        with pytest.raises(OSError, match=message):
+            buffer.extend(numbered([8]))
+    assert (len(buffer), inspect(tmp_path).intact_rows) == (8, 7)
+
+
+def test_damage_that_leaves_no_trace_is_found_when_trust_runs_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader_module, "TRUST_SECONDS", -1)
+    buffer = ReplayBuffer(LazyMemmapStorage(4, path=tmp_path))
+    buffer.extend(steps(range(4)))
+    (file,) = tmp_path.glob("*.data")
+    before = file.stat()
+    flip(file, before.st_size - 1)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(DamagedStore, match="key 3"):
+        buffer[:]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    ReplayBuffer(LazyMemmapStorage(4, path=tmp_path)).close()
+    flip(tmp_path / "manifest", 8, bit=1)
+    for use in (ReplayBuffer.open, inspect):
+        with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+            use(tmp_path)
+
+
+def test_offsets_past_32_bits(tmp_path):
+    from llm_replay.kernels.checksum import check
+
+    batch = numbered(range(4))
+    schema = Schema.of(batch, flatten(batch))
+    chunk, _ = encode_groups(schema, flatten(batch), 4)
+    segment = Segment.create(tmp_path, schema, 2**33, 0)
+    segment.spec = segment.spec._replace(extent=Extent(size=2**32 + 5))  # The file gets a hole.
+    segment.append(chunk, True, durable=False)
+    entries, size = (
+        Segment(tmp_path, segment.spec).read_entries(segment.spec.extent),
+        segment.spec.extent.size,
+    )
+    mapping = Mapping(segment.data_file, size)
+    assert check(entries, mapping.address, size, 2**33, True).all()
+    tensors = decode(schema, Records(entries, np.arange(4), entries["offset"] + mapping.address), None)
+    assert type(batch).from_columns(tensors) == batch
+    segment.data_file.unlink()
