@@ -18,6 +18,8 @@ else:
     if shutil.which("nvidia-smi") is None:
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_KVCACHE_SPACE="1")
         os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS="1")
+    else:
+        os.environ.update(VLLM_ALLOW_INSECURE_SERIALIZATION="1")  # IPC handles reach the server pickled.
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ import urllib.request
 
 import psutil
 
+from tests.vllm import file_transfer
+
 ENGINE_ARGS = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -21,6 +23,7 @@ ENGINE_ARGS = {
     "enable_prefix_caching": True,
     "logprobs_mode": "processed_logprobs",
     "enable_lora": True,
+    "weight_transfer_config": {"backend": file_transfer.BACKEND},
 }
 
 # Importing vLLM is most of a server's start-up, so each server is forked from a process that has done it.

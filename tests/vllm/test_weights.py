@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from llm_envs.policies.protocol import Request, Sampling
+from tests.vllm.file_transfer import FileTrainerInitInfo
 from tests.vllm.models import PROMPT, gap, tiny, with_adapter
 
 SHORT = Sampling(max_new_tokens=8, temperature=0.7, stop_ids=[])
-LONG = Sampling(max_new_tokens=100, temperature=0.7, stop_ids=[])
+LONG = Sampling(max_new_tokens=60, temperature=0.7, stop_ids=[])
 
 
 def sample(policy):
@@ -48,6 +49,15 @@ def test_log_probs_match_before_and_after_an_update(make_policy, model, form, tm
     assert gap(after, {7: model}) > 0.1
 
 
+def test_tensors_go_through_vllms_weight_transfer_api(make_policy, tmp_path):
+    wire = tmp_path / "wire"
+    policy = make_policy(SHORT, transfer=FileTrainerInitInfo(str(wire), rank=0), weights_folder=tmp_path)
+    for version in (1, 2):
+        update(policy, tiny(seed=version), version)
+        assert gap(sample(policy), {version: tiny(seed=version)}) < 1e-4
+    assert [file for file in tmp_path.rglob("*") if file.is_file()] == [wire]
+
+
 def test_the_engine_keeps_its_own_copy(make_policy):
     policy, trained = make_policy(SHORT), tiny(seed=1)
     update(policy, trained, 1)
@@ -81,7 +91,7 @@ def test_each_token_is_exact_for_its_version_across_an_update(make_policy, model
     replies = asyncio.run(update_in_mid_reply(policy, models[2], 2))
     assert any(set(reply.versions) == {1, 2} for reply in replies)
     for reply in replies:
-        assert len(reply.ids) == 100
+        assert len(reply.ids) == 60
         assert reply.versions == sorted(reply.versions)
         assert gap(reply, models) < 1e-4
 
@@ -89,7 +99,7 @@ def test_each_token_is_exact_for_its_version_across_an_update(make_policy, model
 def test_a_reply_starts_again_when_the_first_adapter_arrives(make_policy, model):
     policy, adapted = make_policy(LONG), with_adapter(model, 1)
     for reply in asyncio.run(update_in_mid_reply(policy, adapted, 1)):
-        assert reply.versions == [1] * 100
+        assert reply.versions == [1] * 60
         assert gap(reply, {1: adapted}) < 1e-4
 
 

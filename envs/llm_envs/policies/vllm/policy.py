@@ -16,6 +16,9 @@ _LOCAL_RETRIES = 3  # Nothing to wait for, but an update can make a request star
 
 
 class _EnginePolicy:
+    takes_adapters = True
+    """Of a PEFT model, a collector need only send the adapter."""
+
     def __init__(
         self,
         engine: Engine,

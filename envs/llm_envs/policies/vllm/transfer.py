@@ -26,10 +26,12 @@ class Transfer:
     def send(self, tensors: Tensors) -> None:
         self._tensors = tensors
         try:
-            if self._sender is None:
-                factory = self._vllm.WeightTransferTrainerFactory
-                self._sender = factory.trainer_init(self._init_info, client=self._client, source=self)
-            self._sender.send_weights()
+            # vLLM sends from the calling thread's current GPU, which need not be the trainer's.
+            with torch.cuda.device_of(next(iter(tensors.values()))):
+                if self._sender is None:
+                    factory = self._vllm.WeightTransferTrainerFactory
+                    self._sender = factory.trainer_init(self._init_info, client=self._client, source=self)
+                self._sender.send_weights()
         finally:
             self._tensors = {}
 

@@ -1,0 +1,60 @@
+"""A collector whose groups are played by Ray actors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from llm_envs.cluster.pool import Pool, PoolSettings
+from llm_envs.collectors.base import BaseCollector
+from llm_envs.collectors.loop import run
+from llm_envs.collectors.schedule import Schedule
+from llm_envs.environments.env import Env
+from llm_envs.policies.protocol import Policy
+
+
+class RayCollector(BaseCollector):
+    """Gives the batches that ``Collector`` would, from workers on a Ray cluster.
+
+    A lost worker is replaced, and its groups are played again with the same seeds.
+
+    Args:
+        env: the environment, of which each worker gets a copy.
+        policies: one function for each worker, which builds that worker's policy: ``[make_policy] * 8``.
+        actor_options: Ray's options for each worker, such as ``{"num_gpus": 1}``. By default, one CPU.
+        retries: how often one group is played again, or one worker started again, before giving up.
+        start_timeout: the most seconds for a worker to find room on the cluster and build its policy.
+        device: where batches are handed over.
+        schedule: ``group_size``, ``groups_per_batch``, ``seed``, ``max_lag`` and the rest, as in ``Collector``.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        policies: Sequence[Callable[[], Policy]],
+        *,
+        actor_options: Mapping[str, Any] | None = None,
+        retries: int = 3,
+        start_timeout: float = 900.0,
+        device: torch.device | str | None = None,
+        **schedule: Any,
+    ) -> None:
+        if not isinstance(policies, Sequence) or not policies or not all(map(callable, policies)):
+            raise TypeError("policies is a list with a function for each worker, such as [make_policy] * 2")
+        if retries < 0:
+            raise ValueError(f"retries must be at least 0, got {retries}")
+        plan = Schedule(**schedule)
+        options = {"num_cpus": 1, **(actor_options or {})}
+        self._pool = Pool(env, policies, PoolSettings(options, retries, start_timeout))
+        super().__init__(self._pool, len(env), plan, device)
+        run(self._pool.start())
+
+    @property
+    def workers_lost(self) -> int:
+        """How many workers have been lost since the collector started."""
+        return self._pool.lost
+
+    def worker_timings(self, prefix: str = "time/") -> dict[str, float]:
+        """Each worker's stages since it started, flat for any logger: ``time/worker 0/generate/busy``."""
+        timings = run(self._pool.timings()).items()
+        return {f"{prefix}worker {n}/{name}": value for n, flat in timings for name, value in flat.items()}

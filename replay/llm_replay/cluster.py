@@ -1,0 +1,127 @@
+"""A replay buffer as a Ray actor, which collectors fill and trainers draw from on any machine."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from llm_data.extras import require
+from llm_data.record import Trajectories
+from llm_data.shipping import Shipment, receive_batch, ship
+from llm_data.timing import stage
+from llm_replay.buffer import ReplayBuffer, Sample
+
+# A call that waits for the rate limiter holds a thread, and the call that would release it needs another.
+_THREADS = 256
+
+
+class _Keeper:
+    """The actor. The buffer is thread-safe, so calls need no lock here."""
+
+    def start(self, make_buffer: Callable[[], ReplayBuffer]) -> None:
+        """Not ``__init__``, so that the caller gets an error as it was raised."""
+        self._buffer = make_buffer()
+
+    def extend(self, shipment: Shipment, options: dict[str, Any]) -> torch.Tensor:
+        return self._buffer.extend(receive_batch(shipment), **options)
+
+    def draw(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Shipment, torch.Tensor, torch.Tensor]:
+        sample = self._buffer.draw(*args, **options)
+        return ship(sample.batch.columns()), sample.keys, sample.weights
+
+    def read(self, index: Any) -> Shipment:
+        return ship(self._buffer[index].columns())
+
+    def version(self) -> int:
+        return self._buffer.version
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self._buffer, method)(*args)
+
+
+class RayBuffer:
+    """Has the methods of ``ReplayBuffer``. Pass it to any Ray task or actor: all copies are one buffer.
+
+    The buffer lives until ``close``, or until the process that made it ends. A call is never repeated,
+    so no group is written twice; if the actor dies, every call raises Ray's ``RayActorError``.
+
+    Args:
+        make_buffer: builds or opens the buffer, inside the actor.
+        actor_options: Ray's options for the actor. By default, one CPU.
+    """
+
+    def __init__(
+        self, make_buffer: Callable[[], ReplayBuffer], actor_options: Mapping[str, Any] | None = None
+    ) -> None:
+        ray = require("ray", "ray")
+        if not ray.is_initialized():
+            raise RuntimeError("Call ray.init first, to choose the cluster that the buffer lives on")
+        if not callable(make_buffer):
+            raise TypeError("RayBuffer takes a function that builds the buffer: lambda: ReplayBuffer(...)")
+        options = {"num_cpus": 1, "max_concurrency": _THREADS, **(actor_options or {})}
+        self._actor = ray.remote(_Keeper).options(**options).remote()
+        try:
+            self._ask("start", make_buffer)
+        except BaseException:
+            ray.kill(self._actor)
+            raise
+
+    def extend(self, batch: Trajectories, **options: Any) -> torch.Tensor:
+        """Add whole groups, and return the rows' keys."""
+        with stage("buffer", len(batch.tokens.ids)):
+            keys: torch.Tensor = self._ask("extend", ship(batch.columns()), options)
+        return keys
+
+    def draw(self, *args: Any, **options: Any) -> Sample:
+        """A batch with its keys and importance weights."""
+        with stage("buffer") as span:
+            shipment, keys, weights = self._ask("draw", args, options)
+            batch = receive_batch(shipment)
+            span.tokens = len(batch.tokens.ids)
+        return Sample(batch, keys, weights)
+
+    def sample(self, *args: Any, **options: Any) -> Trajectories:
+        """A batch. The sampler sees every trainer's draws, so ``max_uses`` holds across them all."""
+        return self.draw(*args, **options).batch
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        on_host = [torch.as_tensor(values).detach().cpu() for values in (keys, priorities)]
+        self._ask("call", "update_priorities", *on_host)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Save to ``folder``, which the actor's machine must see under the same path."""
+        self._ask("call", "save", Path(folder).absolute())
+
+    def load(self, folder: str | os.PathLike[str]) -> None:
+        """Go back to what ``save`` wrote."""
+        self._ask("call", "load", Path(folder).absolute())
+
+    @property
+    def version(self) -> int:
+        """The newest policy version that the buffer was given."""
+        return int(self._ask("version"))
+
+    def __len__(self) -> int:
+        return int(self._ask("call", "__len__"))
+
+    def __getitem__(self, index: Any) -> Trajectories:
+        return receive_batch(self._ask("read", index))
+
+    def close(self) -> None:
+        """Close the buffer and end the actor, for every holder."""
+        ray = require("ray", "ray")
+        with contextlib.suppress(ray.exceptions.ActorDiedError, ray.exceptions.ActorUnavailableError):
+            self._ask("call", "close")
+        ray.kill(self._actor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        return require("ray", "ray").get(getattr(self._actor, method).remote(*args))
