@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import time
 from collections.abc import Callable, Sequence
 
 from llm_data.shipping import Shipment, ship
@@ -11,6 +12,8 @@ from llm_envs.collectors.player import Job
 from llm_envs.environments.env import Env
 from llm_envs.environments.rollout import play_group
 from llm_envs.policies.protocol import Policy
+
+_FIELDS = ("busy", "tokens", "calls")
 
 
 class Worker:
@@ -24,7 +27,7 @@ class Worker:
         self._env, self._policy = env, make_policy()
         self._serial = 0
         self._loading = asyncio.Lock()
-        self._timer = StageTimer(max_spans=1).__enter__()
+        self._timer, self._started = StageTimer(max_spans=1).__enter__(), time.monotonic()
         return bool(getattr(self._policy, "takes_adapters", False))
 
     async def catch_up(self, broadcasts: Sequence[Broadcast]) -> None:
@@ -41,9 +44,9 @@ class Worker:
 
     async def timings(self) -> dict[str, float]:
         """The timer's other figures are about a trainer's time, and a worker has no trainer."""
-        totals = self._timer.totals().items()
-        fields = ("busy", "tokens", "calls")
-        return {f"{name}/{field}": getattr(line, field) for name, line in totals if line.calls for field in fields}
+        stages = {name: line for name, line in self._timer.totals().items() if line.calls}
+        flat = {f"{name}/{field}": getattr(line, field) for name, line in stages.items() for field in _FIELDS}
+        return flat | {"uptime": time.monotonic() - self._started}
 
     async def close(self) -> None:
         """Let the policy remove its files, which killing the process would not."""

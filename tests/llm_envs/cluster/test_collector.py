@@ -1,0 +1,205 @@
+"""The Ray collector on a real cluster of two nodes. Workers are slow to start, so tests share them."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+from llm_envs.cluster import RayCollector
+from tests.llm_envs.cluster.workers import Rig, content
+from tests.llm_envs.scripted import ScriptedPolicy
+from tests.ray_cluster import add_node, local_cluster
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with local_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def rig(cluster, tmp_path, tokenizer):
+    rig = Rig(tmp_path, tokenizer)
+    yield rig
+    assert rig.orphans() == []
+
+
+@pytest.fixture(scope="module")
+def shared(cluster, tmp_path_factory, tokenizer):
+    rig = Rig(tmp_path_factory.mktemp("shared"), tokenizer)
+    with rig.collector(workers=2) as collector:
+        yield rig, collector
+    assert rig.orphans() == []
+
+
+def weights(value):
+    return {"weight": torch.tensor(value, dtype=torch.bfloat16)}
+
+
+def sampled_by(batch):
+    """The versions and the weights behind a batch."""
+    mask = batch.tokens.mask
+    return set(zip(batch.tokens.version[mask].tolist(), batch.tokens.log_probs[mask].tolist(), strict=True))
+
+
+def test_two_nodes_give_the_batches_of_one_process(shared):
+    rig, collector = shared
+    expected = rig.expected(collector)
+    batch = next(collector)
+    assert content(batch) == next(expected)
+    assert len(set(map(tuple, batch.to_lists()["ids"]))) == 16
+    assert len(batch.rows.group_id.unique()) == 4
+    assert len({node for _, node in rig.workers().values()}) == 2
+    timings = collector.worker_timings()
+    assert timings["time/worker 0/generate/tokens"] == timings["time/worker 1/generate/tokens"] > 0
+
+
+def test_weights_are_put_once_and_reach_every_worker(shared, monkeypatch):
+    import ray
+
+    _, collector = shared
+    puts, put = [], ray.put
+    monkeypatch.setattr(ray, "put", lambda value: puts.append(value) or put(value))
+    state = weights(-2)
+    collector.update_weights(state)
+    state["weight"].zero_()
+    assert sampled_by(next(collector)) == sampled_by(next(collector)) == {(collector.version, -2)}
+    assert len(puts) == 1
+
+
+def test_a_folder_travels_by_its_contents(shared, tmp_path):
+    _, collector = shared
+    with pytest.raises(FileNotFoundError, match="holds no"):
+        collector.update_weights(tmp_path)
+    (tmp_path / "model.safetensors").write_text("-3")
+    collector.update_weights(tmp_path)
+    assert sampled_by(next(collector)) == {(collector.version, -3)}
+
+
+def test_refused_weights_leave_the_old_ones(shared):
+    _, collector = shared
+    collector.update_weights(weights(-4))
+    version = collector.version
+    with pytest.raises(ValueError, match="do not fit"):
+        collector.update_weights(weights(1))
+    assert sampled_by(next(collector)) == {(version, -4)}
+
+
+def test_resuming_can_set_the_version_back(shared):
+    _, collector = shared
+    state = collector.state_dict()
+    first = next(collector)
+    collector.update_weights(weights(-5))
+    collector.load_state_dict(state, weights(-6))
+    again = next(collector)
+    assert content(again) == content(first)
+    assert sampled_by(again) == {(state["version"], -6)}
+
+
+def test_a_worker_that_exits_in_mid_request_is_replaced(shared):
+    rig, collector = shared
+    collector.update_weights(weights(-7))
+    expected = rig.expected(collector)
+    rig.trap.touch()
+    assert content(next(collector)) == next(expected)
+    assert collector.workers_lost == 1
+    rig.wait_for(collector, workers=2)
+    batch = next(collector)
+    assert content(batch) == next(expected)
+    assert sampled_by(batch) == {(collector.version, -7)}
+    assert all(collector.worker_timings()[f"time/worker {n}/generate/calls"] for n in (0, 1))
+
+
+def test_a_worker_with_no_room_is_an_error(rig):
+    with pytest.raises(TimeoutError, match=r"did not start in 0.5 s. It needs .*'num_gpus': 1"):
+        rig.collector(workers=1, actor_options={"num_gpus": 1}, start_timeout=0.5)
+
+
+def test_a_policy_is_not_a_list_of_functions(rig, tokenizer):
+    with pytest.raises(TypeError, match="a function for each worker"):
+        RayCollector(rig.env, ScriptedPolicy(tokenizer))
+
+
+@pytest.mark.slow
+def test_an_error_in_building_the_policy_is_raised_as_it_was(rig):
+    with pytest.raises(ZeroDivisionError):
+        RayCollector(rig.env, [lambda: 1 / 0])
+
+
+@pytest.mark.slow
+def test_retries_are_bounded(rig):
+    with rig.collector(workers=1, retries=0) as collector:
+        rig.trap.touch()
+        with pytest.raises(RuntimeError, match="lost while playing one group"):
+            next(collector)
+        assert len(next(collector)) == 16
+
+
+@pytest.mark.slow
+def test_twenty_kills_lose_and_double_nothing(rig):
+    chance, group_ids = random.Random(0), []
+    with rig.collector(workers=2, max_lag=1) as collector:
+        expected = rig.expected(collector)
+        for kill in range(1, 21):
+            victim = chance.choice(rig.wait_for(collector, workers=2))
+            killer = threading.Timer(chance.uniform(0, 0.2), os.kill, [victim, signal.SIGKILL])
+            killer.start()
+            while collector.workers_lost < kill:
+                collector.update_weights(weights(-kill))
+                batch = next(collector)
+                assert content(batch) == next(expected)
+                assert min(version for version, _ in sampled_by(batch)) >= collector.version - 1
+                group_ids += batch.rows.group_id.unique().tolist()
+            killer.join()
+    assert len(set(group_ids)) == len(group_ids)
+    assert len(rig.workers()) >= 21
+
+
+@pytest.mark.slow
+def test_the_worker_of_a_lost_node_moves_to_another(cluster, rig):
+    node = add_node(cluster, "spare")
+    with rig.collector(workers=1, actor_options={"resources": {"spare": 1}}) as collector:
+        expected = rig.expected(collector)
+        collector.update_weights(weights(-2))
+        other = add_node(cluster, "spare")
+        cluster.remove_node(node, allow_graceful=False)
+        batch = next(collector)
+        assert content(batch) == next(expected)
+        assert sampled_by(batch) == {(1, -2)}
+    cluster.remove_node(other)
+
+
+DRIVER = """
+import pathlib, sys, ray, transformers
+from tests.conftest import MODEL
+from tests.llm_envs.cluster.workers import Rig
+ray.init(sys.argv[1], log_to_driver=False)
+rig = Rig(pathlib.Path(sys.argv[2]), transformers.AutoTokenizer.from_pretrained(MODEL))
+collector = rig.collector(workers=1, max_lag=2)
+next(collector)
+print("ready", flush=True)
+input()
+print(collector.worker_timings()["time/worker 0/generate/calls"], flush=True)
+input()
+"""
+
+
+@pytest.mark.slow
+def test_a_driver_that_reads_nothing_is_bounded_and_takes_its_workers_with_it(cluster, rig, tmp_path):
+    command = [sys.executable, "-c", DRIVER, cluster.address, str(tmp_path)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as driver:
+        try:
+            assert driver.stdout.readline() == "ready\n"
+            time.sleep(3)
+            print(file=driver.stdin, flush=True)
+            assert int(driver.stdout.readline()) == 3 * 16
+        finally:
+            driver.kill()
+    assert len(rig.workers()) == 1
+    assert rig.orphans() == []
