@@ -10,12 +10,22 @@ import torch
 
 from llm_data.extras import require
 from llm_data.record import Trajectories
-from llm_data.shipping import Shipment, receive_batch, ship
+from llm_data.shipping import receive_batch, ship
 from llm_data.timing import stage
 from llm_replay.buffer import ReplayBuffer, Sample
+from llm_replay.encoding.schema import Batch
 
 # A call that waits for the rate limiter holds a thread, and the call that would release it needs another.
 _THREADS = 256
+
+
+def _pack(batch: Batch) -> Any:
+    """A TensorDict is left to its own pickling."""
+    return ship(batch.columns()) if isinstance(batch, Trajectories) else batch
+
+
+def _unpack(packed: Any) -> Batch:
+    return receive_batch(packed) if isinstance(packed, dict) else packed
 
 
 class _Keeper:
@@ -25,15 +35,15 @@ class _Keeper:
         """Not ``__init__``, so that the caller gets an error as it was raised."""
         self._buffer = make_buffer()
 
-    def extend(self, shipment: Shipment, options: dict[str, Any]) -> torch.Tensor:
-        return self._buffer.extend(receive_batch(shipment), **options)
+    def extend(self, packed: Any, options: dict[str, Any]) -> torch.Tensor:
+        return self._buffer.extend(_unpack(packed), **options)
 
-    def draw(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Shipment, torch.Tensor, torch.Tensor]:
+    def draw(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, torch.Tensor, torch.Tensor]:
         sample = self._buffer.draw(*args, **options)
-        return ship(sample.batch.columns()), sample.keys, sample.weights
+        return _pack(sample.batch), sample.keys, sample.weights
 
-    def read(self, index: Any) -> Shipment:
-        return ship(self._buffer[index].columns())
+    def read(self, index: Any) -> Any:
+        return _pack(self._buffer[index])
 
     def version(self) -> int:
         return self._buffer.version
@@ -43,7 +53,7 @@ class _Keeper:
 
 
 class RayBuffer:
-    """Has the methods of ``ReplayBuffer``. Pass it to any Ray task or actor: all copies are one buffer.
+    """A ``ReplayBuffer`` in an actor. Pass it to any Ray task or actor: all copies are one buffer.
 
     The buffer lives until ``close``, or until the process that made it ends. A call is never repeated,
     so no group is written twice; if the actor dies, every call raises Ray's ``RayActorError``.
@@ -69,21 +79,20 @@ class RayBuffer:
             ray.kill(self._actor)
             raise
 
-    def extend(self, batch: Trajectories, **options: Any) -> torch.Tensor:
+    def extend(self, batch: Batch, **options: Any) -> torch.Tensor:
         """Add whole groups, and return the rows' keys."""
-        with stage("buffer", len(batch.tokens.ids)):
-            keys: torch.Tensor = self._ask("extend", ship(batch.columns()), options)
+        with stage("buffer"):
+            keys: torch.Tensor = self._ask("extend", _pack(batch), options)
         return keys
 
     def draw(self, *args: Any, **options: Any) -> Sample:
         """A batch with its keys and importance weights."""
-        with stage("buffer") as span:
-            shipment, keys, weights = self._ask("draw", args, options)
-            batch = receive_batch(shipment)
-            span.tokens = len(batch.tokens.ids)
+        with stage("buffer"):
+            packed, keys, weights = self._ask("draw", args, options)
+            batch = _unpack(packed)
         return Sample(batch, keys, weights)
 
-    def sample(self, *args: Any, **options: Any) -> Trajectories:
+    def sample(self, *args: Any, **options: Any) -> Batch:
         """A batch. The sampler sees every trainer's draws, so ``max_uses`` holds across them all."""
         return self.draw(*args, **options).batch
 
@@ -107,8 +116,8 @@ class RayBuffer:
     def __len__(self) -> int:
         return int(self._ask("call", "__len__"))
 
-    def __getitem__(self, index: Any) -> Trajectories:
-        return receive_batch(self._ask("read", index))
+    def __getitem__(self, index: Any) -> Batch:
+        return _unpack(self._ask("read", index))
 
     def close(self) -> None:
         """Close the buffer and end the actor, for every holder."""
