@@ -17,6 +17,7 @@ SETTINGS = {
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "300",
     "RAY_enable_worker_prestart": "0",
+    "RAY_worker_niceness": "0",  # At the default of 15, workers starve on a busy machine.
     "RAY_num_workers_soft_limit": "0",
     "OMP_NUM_THREADS": "1",
 }

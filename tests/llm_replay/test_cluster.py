@@ -51,7 +51,8 @@ def group_ids(batch):
 
 def test_rows_come_back_as_they_were_written(buffer):
     batch, before = groups(2), len(buffer)
-    assert len(buffer.extend(batch, version=3)) == 4
+    batch.tokens.version[batch.tokens.mask] = 3
+    assert len(buffer.extend(batch)) == 4
     assert (len(buffer), buffer.version) == (before + 4, 3)
     assert buffer[before:] == batch
     assert group_ids(buffer.sample(2)) == group_ids(batch)
@@ -60,7 +61,7 @@ def test_rows_come_back_as_they_were_written(buffer):
 def test_trainers_that_wait_each_get_groups_of_their_own(buffer):
     copies = [pickle.loads(pickle.dumps(buffer)) for _ in range(4)]
     with ThreadPoolExecutor(4) as trainers:
-        draws = [trainers.submit(copy.sample, 3, timeout=100) for copy in copies]
+        draws = [trainers.submit(copy.sample, 3, timeout=30) for copy in copies]
         time.sleep(0.2)
         assert not any(draw.done() for draw in draws)
         batch = groups(12)

@@ -1,14 +1,14 @@
 """A collector whose groups are played by Ray actors."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
 from llm_envs.cluster.pool import Pool, PoolSettings
 from llm_envs.collectors.base import BaseCollector
 from llm_envs.collectors.loop import run
-from llm_envs.collectors.schedule import Schedule
+from llm_envs.collectors.schedule import Schedule, Settings
 from llm_envs.environments.env import Env
 from llm_envs.policies.protocol import Policy
 
@@ -25,7 +25,7 @@ class RayCollector(BaseCollector):
         retries: how often one group is played again, or one worker started again, before giving up.
         start_timeout: the most seconds for a worker to find room on the cluster and build its policy.
         device: where batches are handed over.
-        schedule: ``group_size``, ``groups_per_batch``, ``seed``, ``max_lag`` and the rest, as in ``Collector``.
+        settings: ``group_size``, ``groups_per_batch``, ``seed``, ``max_lag`` and the rest, as in ``Collector``.
     """
 
     def __init__(
@@ -37,13 +37,13 @@ class RayCollector(BaseCollector):
         retries: int = 3,
         start_timeout: float = 900.0,
         device: torch.device | str | None = None,
-        **schedule: Any,
+        **settings: Unpack[Settings],
     ) -> None:
         if not isinstance(policies, Sequence) or not policies or not all(map(callable, policies)):
             raise TypeError("policies is a list with a function for each worker, such as [make_policy] * 2")
         if retries < 0:
             raise ValueError(f"retries must be at least 0, got {retries}")
-        plan = Schedule(**schedule)
+        plan = Schedule(**settings)
         options = {"num_cpus": 1, **(actor_options or {})}
         self._pool = Pool(env, policies, PoolSettings(options, retries, start_timeout))
         super().__init__(self._pool, len(env), plan, device)
