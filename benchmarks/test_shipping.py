@@ -9,7 +9,9 @@ from llm_data.shipping import receive_batch, ship, view_tensors
 
 @pytest.fixture(scope="module")
 def batch():
-    return Trajectories.from_flat(torch.arange(64 * 1024), torch.arange(65) * 1024, torch.arange(64 * 1024) % 1024 > 99)
+    return Trajectories.from_flat(
+        torch.arange(64 * 1024), torch.arange(65) * 1024, torch.arange(64 * 1024) % 1024 > 99
+    )
 
 
 def test_ship_batch(benchmark, batch):

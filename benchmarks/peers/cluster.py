@@ -61,8 +61,13 @@ def run():
 
     local = make_buffer()
     with local_cluster(), RayBuffer(make_buffer, {"resources": {"second": 1}}) as remote:
-        calls = {"extend": lambda buffer: write(buffer, batch), "sample": lambda buffer: buffer.sample(GROUPS)}
+        calls = {
+            "extend": lambda buffer: write(buffer, batch),
+            "sample": lambda buffer: buffer.sample(GROUPS),
+        }
         for name, call in calls.items():
-            seconds = interleave({"remote": lambda f=call: f(remote), "local": lambda f=call: f(local)}, seconds=4)
+            seconds = interleave(
+                {"remote": lambda f=call: f(remote), "local": lambda f=call: f(local)}, seconds=4
+            )
             ours, limit = (POLICY_TOKENS / seconds[where] for where in ("remote", "local"))
             yield Row(f"{name}, in sampled tokens", "tokens/s", ours, limit_name="in process", limit=limit)

@@ -42,7 +42,9 @@ def buffer(ray):
 
 def groups(count):
     ids = [[1, 2, 3 + row] for row in range(2 * count)]
-    return Trajectories.from_lists(ids, [[False, True, True]] * len(ids), group=[row // 2 for row in range(len(ids))])
+    return Trajectories.from_lists(
+        ids, [[False, True, True]] * len(ids), group=[row // 2 for row in range(len(ids))]
+    )
 
 
 def group_ids(batch):

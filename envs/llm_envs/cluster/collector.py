@@ -25,7 +25,7 @@ class RayCollector(BaseCollector):
         retries: how often one group is played again, or one worker started again, before giving up.
         start_timeout: the most seconds for a worker to find room on the cluster and build its policy.
         device: where batches are handed over.
-        settings: ``group_size``, ``groups_per_batch``, ``seed``, ``max_lag`` and the rest, as in ``Collector``.
+        settings: ``group_size``, ``groups_per_batch``, ``seed``, ``max_lag`` and the rest of ``Schedule``.
     """
 
     def __init__(

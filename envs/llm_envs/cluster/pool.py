@@ -22,7 +22,9 @@ from llm_envs.environments.env import Env
 from llm_envs.policies.protocol import Policy, Weights
 
 _log = logging.getLogger(__name__)
-_CALLS_AT_ONCE = 10_000  # The collector bounds the jobs. At Ray's own bound, an update would queue behind them.
+_CALLS_AT_ONCE = (
+    10_000  # The collector bounds the jobs. At Ray's own bound, an update would queue behind them.
+)
 _SECONDS_TO_CLOSE = 10
 
 
@@ -59,7 +61,9 @@ class Pool:
         if not self._ray.is_initialized():
             raise RuntimeError("Call ray.init first, to choose the cluster that the workers run on")
         self._env, self._settings = self._ray.put(env), settings
-        self._worker = self._ray.remote(Worker).options(max_concurrency=_CALLS_AT_ONCE, **settings.actor_options)
+        self._worker = self._ray.remote(Worker).options(
+            max_concurrency=_CALLS_AT_ONCE, **settings.actor_options
+        )
         self._seats = [_Seat(number, make) for number, make in enumerate(policies)]
         self._serials = itertools.count(1)
         self._broadcasts: list[Broadcast] = []
@@ -170,7 +174,7 @@ class Pool:
             if deadline.expired():
                 raise TimeoutError(
                     f"Worker {seat.number} did not start in {self._settings.start_timeout:g} s. It needs "
-                    f"{dict(self._settings.actor_options)}, and the cluster has {self._ray.cluster_resources()}"
+                    f"{dict(self._settings.actor_options)}; the cluster has {self._ray.cluster_resources()}"
                 ) from None
             raise
 
@@ -179,13 +183,17 @@ class Pool:
             self._vacate(seat)
             seat.actor = self._worker.remote()
             try:
-                self._takes_adapters = await self._result(seat.actor.start.remote(self._env, seat.make_policy))
+                self._takes_adapters = await self._result(
+                    seat.actor.start.remote(self._env, seat.make_policy)
+                )
             except _WorkerLost as error:
                 last = error
             else:
                 seat.ready = True
                 return
-        raise RuntimeError(f"Worker {seat.number} died {1 + self._settings.retries} times while starting. {last}")
+        raise RuntimeError(
+            f"Worker {seat.number} died {1 + self._settings.retries} times while starting. {last}"
+        )
 
     def _vacate(self, seat: _Seat) -> None:
         """Kill the worker, so that one that is only out of reach does not keep its GPUs."""

@@ -134,7 +134,7 @@ class VLLMServerPolicy(_EnginePolicy):
 def _sampling_params(sampling: Sampling, tokenizer: Any) -> dict[str, Any]:
     if 0 < sampling.temperature < _LOWEST_TEMPERATURE:
         raise ValueError(
-            f"vLLM would sample at temperature {_LOWEST_TEMPERATURE}, not {sampling.temperature}. Use 0 for greedy."
+            f"vLLM would raise temperature {sampling.temperature} to {_LOWEST_TEMPERATURE}. Use 0 for greedy."
         )
     return {
         "temperature": sampling.temperature,
