@@ -113,10 +113,6 @@ class StageTimer:
             self._charge()
             self._trainer = None
 
-    def stage(self, name: str, tokens: int = 0) -> Span:
-        """The same as the module's :func:`stage`."""
-        return stage(name, tokens)
-
     def reset(self) -> None:
         """Forget what was measured so far, to report each step alone or to leave out a warm-up."""
         with self._lock:
@@ -146,7 +142,7 @@ class StageTimer:
                 flat[f"{key}/tokens_per_second"] = line.tokens_per_second
         return flat
 
-    def table(self) -> str:
+    def __str__(self) -> str:
         """The stages as text, and below them who waited for whom."""
         lines = self.totals()
         total = sum(line.seconds for line in lines.values())
@@ -163,9 +159,6 @@ class StageTimer:
         text.append(f"{'total':<{width}} {total:8.2f}")
         text += [f"{name}: {line.busy:.2f} s" for name, line in lines.items() if name in self._waits]
         return "\n".join(text)
-
-    def __str__(self) -> str:
-        return self.table()
 
     def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the spans for Perfetto or ``chrome://tracing``."""

@@ -54,7 +54,7 @@ def compute_until(awaited: Future[Any]) -> None:
             _threads.lent = [other for other in _threads.lent if other is not inbox]
         while not inbox.empty():
             if work := inbox.get():
-                _threads.workers.submit(_run, *work)
+                _threads.workers.submit(_run, work[0], work[1])
 
 
 def _run(function: Callable[[], T], future: Future[T]) -> None:

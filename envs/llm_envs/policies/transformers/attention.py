@@ -182,7 +182,7 @@ def _weigh(
     if sinks is not None:  # A sink takes a share of its head's attention and returns nothing.
         per_query = sinks.float().repeat_interleave(q.shape[1] * q.shape[2] // sinks.numel())
         total = torch.logaddexp(total, per_query.view(1, *q.shape[1:3], 1))
-    return (scores - total).exp().to(v.dtype) @ v
+    return torch.matmul((scores - total).exp().to(v.dtype), v)
 
 
 def register() -> None:

@@ -26,6 +26,8 @@ def engine_for(model: Any) -> EngineType:
         candidates: list[EngineType] = [PackedEngine, CachedEngine]
         exact = (engine for engine in candidates if _reproduces(engine, model, expected))
         _chosen[model] = next(exact, UncachedEngine)
+        if _chosen[model] is UncachedEngine:
+            _log.warning("%s is sampled with no cache, which is exact but slow", type(model).__name__)
     return _chosen[model]
 
 
@@ -34,9 +36,9 @@ def _reproduces(engine: EngineType, model: Any, expected: torch.Tensor) -> bool:
         if not engine.may_run(model):
             return False
         logits = _trial(engine(model, 0), model)
-        torch.testing.assert_close(
-            logits.softmax(-1), expected.softmax(-1), rtol=_tolerance(expected), atol=1e-9
-        )
+        moved = float((logits.softmax(-1) - expected.softmax(-1)).abs().sum(-1).mean())
+        if not moved <= _tolerance(expected):
+            raise ArithmeticError(f"Its probabilities are off by {moved:.1e} in all")
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A model may fail in any way at inputs that it was not written for.
@@ -46,9 +48,9 @@ def _reproduces(engine: EngineType, model: Any, expected: torch.Tensor) -> bool:
 
 
 def _tolerance(logits: torch.Tensor) -> float:
-    """How far rounding may move a probability. Logits that fit 16 bits were computed in 16."""
+    """How far rounding may move a distribution. Logits that fit 16 bits were computed in 16."""
     rounded = any(torch.equal(logits.to(dtype).float(), logits) for dtype in (torch.bfloat16, torch.float16))
-    return 1.0 if rounded or (logits.is_cuda and torch.backends.cuda.matmul.allow_tf32) else 1e-3
+    return 0.25 if rounded or (logits.is_cuda and torch.backends.cuda.matmul.allow_tf32) else 1e-4
 
 
 def _trial(engine: Engine, model: Any) -> torch.Tensor:

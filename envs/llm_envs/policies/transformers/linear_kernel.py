@@ -8,9 +8,11 @@ taken in the same order whatever the other rows are.
 from typing import Any
 
 import numba
-from llvmlite import ir
-from numba.core import cgutils, types
+from llvmlite import ir  # type: ignore[import-untyped]
+from numba.core import cgutils
 from numba.extending import intrinsic
+
+types: Any = numba.types
 
 W_ROWS, X_ROWS, LANES, FLOAT_BYTES = 3, 4, 8, 4
 

@@ -50,6 +50,7 @@ def _copy_modules(model: nn.Module, copy_tensor: Callable[[Any], Any]) -> Any:
         state["_modules"] = {name: twins.get(child) for name, child in state["_modules"].items()}
         for kind in ("_parameters", "_buffers"):
             state[kind] = {name: copy_tensor(tensor) for name, tensor in state[kind].items()}
+        state["_forward_hooks"] = state["_forward_hooks"].copy()  # transformers adds some as it runs
         vars(twin).update(state, training=False, _compiled_call_impl=None)
     return twins[model]
 

@@ -86,7 +86,7 @@ class CachedEngine(UncachedEngine):
             # Copies a shared prompt for each of its samples, and drops the rows that have ended.
             cohort.cache.reorder_cache(torch.tensor(list(cohort.rows.values()), device=self._device))
             cohort.rows = {sequence: row for row, sequence in enumerate(cohort.rows)}
-            last = [(sequence.ids[-1],) for sequence in cohort.rows]
+            last: list[tuple[int, ...]] = [(sequence.ids[-1],) for sequence in cohort.rows]
             output = self._forward(last, use_cache=True, **{name: cohort.cache})
         cohort.cache = output[name]
         logits: torch.Tensor = output.logits

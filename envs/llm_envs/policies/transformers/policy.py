@@ -96,13 +96,15 @@ class TransformersPolicy:
             if not self._owns_model:
                 self._model, self._owns_model, self._engine = clone(self._model), True, None
 
+    @torch.inference_mode()
     def _load(self, weights: Weights, version: int) -> None:
         with self._lock:
+            self._engine = None
             if unwrap(weights) is not self._model:
                 tensors = read_weights(weights, self._model)
                 self.snapshot()
                 self._model.load_state_dict(tensors, strict=False)
-            self._engine, self.version = None, version
+            self.version = version
 
     async def _drive(self) -> None:
         """Step the model for as long as anyone waits for a reply."""
