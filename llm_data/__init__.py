@@ -1,9 +1,76 @@
 """The record of a rollout, and what is computed from it."""
 
-from llm_data.auditing import *  # noqa: F403
-from llm_data.chat import *  # noqa: F403
-from llm_data.files import *  # noqa: F403
-from llm_data.objectives import *  # noqa: F403
-from llm_data.record import *  # noqa: F403
-from llm_data.scoring import *  # noqa: F403
-from llm_data.timing import StageTimer, stage  # noqa: F401
+from llm_data.auditing import AuditReport, Finding, audit
+from llm_data.chat import ChatTemplateError, Transcript, parse_reply, tokenize_chats
+from llm_data.files import Chat, ChatFileError, read_chats
+from llm_data.objectives import (
+    AdaptiveKL,
+    Loss,
+    Windows,
+    discounted_returns,
+    dpo_loss,
+    gae,
+    group_advantages,
+    kl_estimate,
+    kl_rewards,
+    mean_metrics,
+    policy_loss,
+    reduce_loss,
+    reward_model_loss,
+    sft_loss,
+    td_returns,
+    token_rewards,
+    value_loss,
+    whiten,
+)
+from llm_data.record import Finish, LLMData, LLMInput, LLMOutput, Role, Rows, Tokens, Trajectories, Turns
+from llm_data.scoring import Packed, Scores, SlowScoringWarning, gather_scores, pack, score
+from llm_data.timing import StageTimer, stage
+
+__all__ = [
+    "AdaptiveKL",
+    "AuditReport",
+    "Chat",
+    "ChatFileError",
+    "ChatTemplateError",
+    "Finding",
+    "Finish",
+    "LLMData",
+    "LLMInput",
+    "LLMOutput",
+    "Loss",
+    "Packed",
+    "Role",
+    "Rows",
+    "Scores",
+    "SlowScoringWarning",
+    "StageTimer",
+    "Tokens",
+    "Trajectories",
+    "Transcript",
+    "Turns",
+    "Windows",
+    "audit",
+    "discounted_returns",
+    "dpo_loss",
+    "gae",
+    "gather_scores",
+    "group_advantages",
+    "kl_estimate",
+    "kl_rewards",
+    "mean_metrics",
+    "pack",
+    "parse_reply",
+    "policy_loss",
+    "read_chats",
+    "reduce_loss",
+    "reward_model_loss",
+    "score",
+    "sft_loss",
+    "stage",
+    "td_returns",
+    "token_rewards",
+    "tokenize_chats",
+    "value_loss",
+    "whiten",
+]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from llm_data import Trajectories, Transcript, read_chats, score, tokenize_chats
-from llm_replay.viewer import view
+from llm_replay import view
 from tests.llm_data.scoring.models import tiny_model
 
 MARKUP = "</script><img src=x onerror=alert(1)><!-- $data &amp; \x1b[31m"
