@@ -1,4 +1,4 @@
-"""The same GRPO step, written four ways. Each takes ``STEPS`` steps and calls ``done`` after each.
+"""The same GRPO step, written four ways. Each takes ``steps`` steps and calls ``done`` after each.
 
 Each imports its own library, so that a process's memory holds no other.
 """
@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, PROMPTS, SAMPLES, TOKENS = 3, 2, 8, 32
+PROMPTS, SAMPLES, TOKENS = 2, 8, 32
 LEARNING_RATE, CLIP = 1e-6, 0.2
 GSM8K = Path(os.environ.get("LLM_DATA_TEST_DATA", ""), "gsm8k/train.jsonl")
 STAND_INS = [
@@ -65,7 +65,7 @@ def padded_prompts(tokenizer, chats):
     return encoded["input_ids"], encoded["attention_mask"]
 
 
-def ours(done):
+def ours(steps, done):
     from llm_data.objectives import group_advantages, policy_loss
     from llm_data.scoring import score
     from llm_envs.collectors import Collector
@@ -79,7 +79,7 @@ def ours(done):
     buffer = ReplayBuffer(LazyTensorStorage(1024), GroupSampler(max_lag=1, max_uses=1))
     update = updater(model)
     with Collector(
-        env, policy, group_size=SAMPLES, groups_per_batch=PROMPTS, seed=0, epochs=STEPS
+        env, policy, group_size=SAMPLES, groups_per_batch=PROMPTS, seed=0, epochs=steps
     ) as collector:
         for fresh in collector:
             buffer.extend(fresh)
@@ -93,7 +93,7 @@ def ours(done):
             done()
 
 
-def trl(done):
+def trl(steps, done):
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -106,7 +106,7 @@ def trl(done):
     folder = tempfile.TemporaryDirectory()
     config = GRPOConfig(
         folder.name,
-        max_steps=STEPS,
+        max_steps=steps,
         per_device_train_batch_size=PROMPTS * SAMPLES,
         num_generations=SAMPLES,
         max_completion_length=TOKENS,
@@ -132,7 +132,7 @@ def trl(done):
         trainer.train()
 
 
-def torchrl(done):
+def torchrl(steps, done):
     """Its token mode, which skips the parsing of chat histories, with no environment or buffer around it."""
     from tensordict import TensorDict, set_list_to_stack
     from torchrl.modules.llm import TransformersWrapper
@@ -165,12 +165,12 @@ def torchrl(done):
         loss(TensorDict(data, [rows])).loss_objective.backward()
         update()
 
-    for _ in range(STEPS):
+    for _ in range(steps):
         step()
         done()
 
 
-def bare(done):
+def bare(steps, done):
     model, tokenizer, chats = load()
     update = updater(model)
 
@@ -204,6 +204,6 @@ def bare(done):
         (-torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage).mean()).backward()
         update()
 
-    for _ in range(STEPS):
+    for _ in range(steps):
         step()
         done()

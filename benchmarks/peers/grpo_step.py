@@ -7,38 +7,38 @@ prompt once and records nothing. The prompts are GSM8K's first two where ``LLM_D
 ``gsm8k/train.jsonl``.
 
 Two of these would not fit in a small machine, so each runs alone in a new process: one step to warm up, then
-two that are timed. Ours runs before and after each peer, and its figure is the mean of the two.
+two that are timed (one for TorchRL and the bare loop). Ours runs straight after TRL.
 """
 
 import multiprocessing
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.peers import grpo_loops
 from benchmarks.peers.harness import Row, peak_bytes
 
-PEERS = {"TRL GRPOTrainer": grpo_loops.trl, "TorchRL": grpo_loops.torchrl, "bare loop": grpo_loops.bare}
 
-
-def time_steps(loop):
+def time_steps(loop, steps):
     """Seconds a step, from the end of the first step to the end of the last, and peak bytes."""
     ends = []
-    loop(lambda: ends.append(time.perf_counter()))
+    loop(steps, lambda: ends.append(time.perf_counter()))
     return (ends[-1] - ends[0]) / (len(ends) - 1), peak_bytes()
 
 
-def measure(loop):
+def measure(loop, steps):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(time_steps, loop).result()
+        return process.submit(time_steps, loop, steps).result()
 
 
 def run():
     source = "GSM8K" if grpo_loops.GSM8K.exists() else "stand-in"
-    before = measure(grpo_loops.ours)
-    for peer, loop in PEERS.items():
-        (seconds, peak), after = measure(loop), measure(grpo_loops.ours)
-        our_seconds, our_peak = map(statistics.mean, zip(before, after, strict=True))
+    trl = measure(grpo_loops.trl, 3)
+    our_seconds, our_peak = measure(grpo_loops.ours, 3)
+
+    def rows(peer, seconds, peak):
         yield Row(f"step, {source} prompts", "s", our_seconds, peer, seconds)
         yield Row("peak memory", "B", our_peak, peer, peak, note=f"{our_peak / peak:.0%} of theirs")
-        before = after
+
+    yield from rows("TRL GRPOTrainer", *trl)
+    yield from rows("TorchRL", *measure(grpo_loops.torchrl, 2))
+    yield from rows("bare loop", *measure(grpo_loops.bare, 2))
