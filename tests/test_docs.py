@@ -1,4 +1,4 @@
-"""The README and the manual: each page's Python blocks run from top to bottom, and its links lead somewhere."""
+"""In the README and the manual, each page's Python blocks run from top to bottom, and its links work."""
 
 import re
 import runpy

@@ -2,7 +2,7 @@
 
 import json
 from itertools import pairwise
-from math import isnan
+from math import isnan, nan
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ def episodes_of(
     """``row_numbers`` says where each row lies in its source. ``gap`` is the audit's."""
     advantages = batch.rows.advantage
     if advantages.isnan().all():
-        advantages = group_advantages(batch, partial=True)
+        advantages = group_advantages(batch, partial=True).masked_fill(batch.rows.reward.isnan(), nan)
     fields = {name: batch.rows.get(name).tolist() for name in ("episode_id", "group_id", "reward", "finish")}
     groups: dict[int, int] = {}
     episodes: dict[int, Plain] = {}
@@ -74,9 +74,9 @@ def _rows(batch: Trajectories, speller: Speller, gap: Tensor | None) -> list[Pla
 
 
 def _turns(recorded: list[tuple[int, int, int, float]], ids: list[int], speller: Speller) -> list[Plain]:
-    """Turns that cover the row: each also takes the template's tokens that lie before it."""
-    recorded = recorded or [(Role.OTHER, 0, len(ids), float("nan"))]
-    stops = [stop for _, _, stop, _ in recorded[:-1]] + [len(ids)]
+    """Turns that cover the row: the template's tokens between two go to the one that they close or open."""
+    recorded = recorded or [(Role.OTHER, 0, len(ids), nan)]
+    stops = [_closed(ids, turn[2], after[1], speller) for turn, after in pairwise(recorded)] + [len(ids)]
     following = [role for role, *_ in recorded[1:]] + [None]
     return [
         {
@@ -91,6 +91,14 @@ def _turns(recorded: list[tuple[int, int, int, float]], ids: list[int], speller:
             recorded, pairwise([0, *stops]), following, strict=True
         )
     ]
+
+
+def _closed(ids: list[int], stop: int, limit: int, speller: Speller) -> int:
+    """Where a turn ends with its closing token, the first special one, and the blank space after that."""
+    stop = next((at + 1 for at in range(max(stop - 1, 0), limit) if ids[at] in speller.special), stop)
+    while stop < limit and speller.text(ids[stop : stop + 1]).isspace():
+        stop += 1
+    return stop
 
 
 def _rounded(values: Any) -> list[float | None]:

@@ -27,12 +27,16 @@ class Speller:
 
     def __init__(self, tokenizer: Any = None) -> None:
         self.pieces: list[Piece] = []
+        self.special: set[int] = set()
         self._tokenizer = tokenizer
         self._numbers: dict[tuple[int, ...], int] = {}
         self._whole: dict[int, int] = {}  # the tokens that are a piece by themselves
         if tokenizer is not None:
-            # SentencePiece drops the space that starts a text, so every piece is decoded after another.
+            self.special = {
+                number for number, token in tokenizer.added_tokens_decoder.items() if token.special
+            }
             self._vocabulary = len(tokenizer)
+            # SentencePiece drops the space that starts a text, so every piece is decoded after another.
             self._anchor = list(tokenizer.encode("a", add_special_tokens=False))
             self._skip = len(self._decode(self._anchor))
 

@@ -70,9 +70,10 @@ function laterRowNodes(episode, row, focus) {
   return [foldable("aside", label, open, () => nodes(context)), ...nodes(row.turns.slice(input))];
 }
 
-function describeEpisode(episode) {
-  const parts = [episode.reward === null ? "unscored" : `reward ${number(episode.reward)}`];
-  parts.push(counted(episode.sampled, "token"));
+const describeReward = ({ reward }) => (reward === null ? "unscored" : `reward ${number(reward)}`);
+
+function describeReply(episode) {
+  const parts = [counted(episode.sampled, "token")];
   if (episode.finish !== "unknown") parts.push(episode.finish);
   if (episode.version !== null) parts.push(`v${episode.version}`);
   return parts.join(" · ");
@@ -84,8 +85,9 @@ function replyNode(episode, shared, focus) {
   return element(
     "section",
     { class: episode === focus.episode ? "reply chosen" : "reply" },
-    element("h3", {}, `Row ${first.number}`, element("span", { class: "soft" }, ` · advantage ${number(episode.advantage)}`)),
-    element("div", { class: "soft" }, describeEpisode(episode)),
+    element("h3", {}, `Row ${first.number} · ${describeReward(episode)}`),
+    element("div", { class: "soft small" }, `advantage ${number(episode.advantage)}`),
+    element("div", { class: "soft small" }, describeReply(episode)),
     episode.info ? foldable("aside", "info", focus.query !== "" && episode.info.toLowerCase().includes(focus.query), info) : [],
     first.turns.slice(shared).map((turn) => turnNode(episode, first, turn, focus)),
     later.flatMap((row) => laterRowNodes(episode, row, focus)),

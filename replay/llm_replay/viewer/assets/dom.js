@@ -16,7 +16,9 @@ const element = (tag, attributes = {}, ...children) => fill(document.createEleme
 const shape = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-const number = (value) => value?.toLocaleString("en", { maximumSignificantDigits: 4 }) ?? "none";
+const number = (value) =>
+  value?.toLocaleString("en", { maximumSignificantDigits: 4, maximumFractionDigits: 0, roundingPriority: "morePrecision" }) ??
+  "none";
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 // A <details> that builds its content when it first opens.

@@ -51,7 +51,7 @@ function listItem(episode) {
   const item = element(
     "button",
     { "aria-current": episode === chosen, onclick: () => (choose(episode), reveal()) },
-    element("div", {}, element("b", {}, `${mark}${episode.rows[0].number}`), ` ${describeEpisode(episode)}`),
+    element("div", {}, element("b", {}, `${mark}${episode.rows[0].number}`), ` ${describeReward(episode)} · ${describeReply(episode)}`),
     element("div", { class: "soft" }, preview(episode)),
   );
   item.episode = episode;
