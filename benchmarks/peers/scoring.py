@@ -1,16 +1,16 @@
 """Scoring
 
 `score` and backward, in float32. The group is 8 replies of 16 to 64 tokens to one prompt of 192, on
-SmolLM2-135M. The padded batch is the model's own forward with logits for the replies only, through TRL's
-`selective_log_softmax`. The small model is a Llama of 2 layers and width 128. The agent runs are the first
-four in `LLM_DATA_TEST_DATA`, with a vocabulary of the words that they use, and are left out without it. The
-head is 4,096 tokens x 151,936 words at width 64, and its memory is what it adds to the peak of a process;
-full logits need 8 GB.
+SmolLM2-135M. The padded batch is the model's own forward with logits for the replies only. The small model
+is a Llama of 2 layers and width 128. The agent runs are the first four in `LLM_DATA_TEST_DATA`, with a
+vocabulary of the words that they use, and are left out without it. The head is 4,096 tokens x 151,936 words
+at width 64, and its memory is what it adds to the peak of a process; full logits need 8 GB.
 """
 
 import json
 import os
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 import torch
@@ -27,17 +27,11 @@ HEAD_TOKENS, HEAD_WORDS, HEAD_WIDTH = 4096, 151_936, 64
 
 
 def run():
-    from transformers import AutoModelForCausalLM
-
     torch.manual_seed(0)
     yield trie_row()
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    prompt = words(192)
-    group = [prompt + words(length) for length in torch.linspace(16, 64, 8).int().tolist()]
-    yield against_padding("a group of 8 on one prompt", model, group, 192)
-    del model
-    strangers = [words(256) for _ in range(8)]
-    yield against_padding("8 x 256, nothing shared or padded, small model", small_model(2048), strangers, 128)
+    yield group_row()
+    ours, plain = ours_and_padded(small_model(2048), [words(256) for _ in range(8)], 128)
+    yield race("8 x 256, nothing shared or padded, small model", ours, {"padded batch": plain})
     if "LLM_DATA_TEST_DATA" in os.environ:
         yield agent_row(Path(os.environ["LLM_DATA_TEST_DATA"]))
     yield from head_rows()
@@ -62,9 +56,7 @@ def scored(model, batch):
     return work
 
 
-def against_padding(case, model, rows, prompt):
-    from trl.trainer.utils import selective_log_softmax
-
+def ours_and_padded(model, rows, prompt):
     batch = Trajectories.from_lists(rows, [[i >= prompt for i in range(len(row))] for row in rows])
     padded = batch.to_padded(0)
     replies, mask = padded.tokens[:, prompt:], padded.attention_mask[:, prompt:]
@@ -73,9 +65,20 @@ def against_padding(case, model, rows, prompt):
         model.zero_grad()
         # With padding on the right no mask is needed, which lets attention take its fastest kernel.
         logits = model(padded.tokens[:, :-1], logits_to_keep=replies.shape[1], use_cache=False).logits
-        (selective_log_softmax(logits, replies) * mask).sum().backward()
+        (logits.log_softmax(-1).gather(2, replies[..., None])[..., 0] * mask).sum().backward()
 
-    return race(case, scored(model, batch), {"padded batch": plain}, seconds=3, rounds=2)
+    return scored(model, batch), plain
+
+
+def group_row():
+    from transformers import AutoModelForCausalLM
+
+    model, prompt = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), words(192)
+    rows = [prompt + words(length) for length in torch.linspace(16, 64, 8).int().tolist()]
+    for warm_up in ours_and_padded(model, [prompt[:8]], 4):
+        warm_up()
+    ours, plain = (timeit(work, number=1) for work in ours_and_padded(model, rows, 192))
+    return Row("a group of 8 on one prompt", "s", ours, "padded batch", plain, note="one call each")
 
 
 def trie_row():
@@ -98,7 +101,7 @@ def agent_row(data):
     episodes = tokenize_chats([run["traj"] for run in runs], tokenizer, template_options=template)
     used, episodes.tokens.ids = episodes.tokens.ids.unique(return_inverse=True)
     turns, model = one_row_per_turn(episodes), small_model(len(used))
-    times = interleave({"turns": scored(model, turns), "episodes": scored(model, episodes)}, rounds=2)
+    times = interleave({"turns": scored(model, turns), "episodes": scored(model, episodes)}, rounds=1)
     note = f"{len(turns.tokens.ids) / len(episodes.tokens.ids):.1f}x the tokens"
     limit = {"limit_name": "one row per episode", "limit": times["episodes"]}
     return Row("agent runs as one row per turn, small model", "s", times["turns"], note=note, **limit)

@@ -49,7 +49,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, options: O
     ]
     blocks = mask.plan(_blocks, query.dtype)
     output: Tensor = _Attention.apply(*inputs, blocks, options.scale)  # type: ignore[no-untyped-call]
-    return output[None]
+    return output.unsqueeze(0)
 
 
 def _blocks(mask: TreeMask, dtype: torch.dtype) -> list[_Block]:
