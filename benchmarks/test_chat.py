@@ -51,7 +51,9 @@ def test_group_of_8(benchmark, turns):
         return 1.0
 
     env = ChatEnv([QUESTION], reward, user=answer, limits=Limits(turns=turns))
-    policy = ScriptedPolicy(make_tokenizer(CHATML.replace("<|im_end|>", "<EOS>")), lambda request: [70, 71, 72])
+    policy = ScriptedPolicy(
+        make_tokenizer(CHATML.replace("<|im_end|>", "<EOS>")), lambda request: [70, 71, 72]
+    )
 
     def group():
         policy.requests.clear()

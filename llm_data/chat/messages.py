@@ -1,6 +1,6 @@
 """Messages in the one form that the rest of the package reads: OpenAI's, with text as content."""
 
-import copy
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -19,6 +19,20 @@ ROLES = {
     "ipython": Role.TOOL,
 }
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_ENCODER = json.JSONEncoder(skipkeys=True, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+
+
+def plain(value: Any) -> Any:
+    """A copy made of JSON's types alone, with arrays as lists and any other object as its text.
+
+    A template is foreign code, and must not be handed objects with methods of their own.
+    """
+    return value if type(value) is str else json.loads(_ENCODER.encode(value))
+
+
+def clone(message: Message) -> Message:
+    """A copy of a message that has been checked already."""
+    return {key: plain(value) for key, value in message.items()}
 
 
 def copy_messages(messages: Iterable[Mapping[str, Any]]) -> list[Message]:
@@ -34,9 +48,9 @@ def _copy_message(given: Mapping[str, Any], index: int) -> Message:
     if "content" not in given and not given.get("tool_calls"):
         raise ValueError(f"Message {index} has no 'content'; its keys are {list(given)}")
     message = {
-        key: value if isinstance(value, str) else copy.deepcopy(value)
+        key: plain(value)
         for key, value in given.items()
-        if value is not None and key not in (*REASONING_FIELDS, "tool_calls")
+        if value is not None and key not in (*REASONING_FIELDS, "content", "tool_calls")
     }
     message["content"] = _text(given.get("content"), index)
     if reasoning := next((given[key] for key in REASONING_FIELDS if given.get(key)), None):
@@ -48,7 +62,7 @@ def _copy_message(given: Mapping[str, Any], index: int) -> Message:
 
 def _text(content: Any, index: int) -> str:
     if content is None or isinstance(content, str):
-        return content or ""
+        return str(plain(content or ""))
     if isinstance(content, list) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):
@@ -60,8 +74,8 @@ def _copy_call(call: Any, index: int) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise TypeError(f"Message {index}: a tool call needs a function with a name, got {call!r:.80}")
-    copied = tool_call(function["name"], copy.deepcopy(function.get("arguments") or {}))
-    return copied | ({"id": call["id"]} if call.get("id") is not None else {})
+    copied = tool_call(function["name"], function.get("arguments") or {})
+    return dict(plain(copied | ({"id": call["id"]} if call.get("id") is not None else {})))
 
 
 def tool_call(name: str, arguments: Any) -> dict[str, Any]:

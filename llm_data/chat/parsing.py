@@ -53,7 +53,9 @@ def parser_for(tokenizer: Any) -> Parser | None:
 
 def _read_channels(text: str) -> Message:
     """A reply in parts, each with a header that names its channel and perhaps a recipient."""
-    reasoning, content, calls = [], [], []
+    reasoning: list[str] = []
+    content: list[str] = []
+    calls = []
     for part in _CHANNEL.finditer(text if "<|message|>" in text else ""):
         header, body = part.groups()
         if recipient := _RECIPIENT.search(header):

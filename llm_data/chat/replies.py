@@ -53,8 +53,7 @@ class ReplyReader:
             whole, stop = codec.decode(ids[:-1]) + codec.added[last], codec.added[last]
         else:
             whole, stop = codec.decode(ids), ""
-        closers = (*self.template.frame.closers, *self.template.stops)
-        stop = max((closer for closer in (stop, *closers) if whole.endswith(closer)), key=len)
+        stop = max((closer for closer in (stop, *self.template.closers) if whole.endswith(closer)), key=len)
         text = whole.removesuffix(stop)
         # Where the tokenizer swallowed the prompt's last space, the reply's first token brings it back.
         if (
@@ -122,10 +121,10 @@ def _plain(values: Any) -> Any:
 
 
 def _one_each(name: str, values: Any, count: int) -> list[Any]:
-    values = list(_plain(values))
-    if len(values) != count:
-        raise ValueError(f"A reply of {count} tokens came with {len(values)} {name}")
-    return values
+    entries = list(_plain(values))
+    if len(entries) != count:
+        raise ValueError(f"A reply of {count} tokens came with {len(entries)} {name}")
+    return entries
 
 
 def pair_results(messages: tuple[Message, ...], reply: int) -> tuple[Message, ...]:

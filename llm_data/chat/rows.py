@@ -8,10 +8,15 @@ from math import nan
 from typing import Any
 
 import numpy as np
+import torch
 
 from llm_data.chat.layout import Piece, Sample
 from llm_data.record import Finish, Trajectories
-from llm_data.record.fields import FIELDS
+from llm_data.record.fields import DTYPES, FIELDS
+from llm_data.record.info import info_columns
+
+_NUMPY = {key: torch.empty(0, dtype=dtype).numpy().dtype for key, dtype in DTYPES.items()}
+_TURN_FIELDS = ("role", "start", "stop", "reward", "finish")
 
 
 def new_id() -> int:
@@ -31,7 +36,7 @@ class EpisodeRows:
 
 
 def join_episodes(episodes: Sequence[EpisodeRows]) -> Trajectories:
-    """One batch, built in one go: a record costs far more to make than a row does."""
+    """One batch, built in one go and unchecked: the checks would cost more than a turn does."""
     ids: list[int] = []
     turns: list[tuple[int, int, int, float, int]] = []
     samples: list[tuple[slice, Sample]] = []
@@ -55,21 +60,18 @@ def join_episodes(episodes: Sequence[EpisodeRows]) -> Trajectories:
             rows.append(episode.fields | {"segment": segment, "prompt_length": prompt_length})
             info.append(episode.info)
 
+    arrays = {"offsets": [0, *accumulate(lengths)], "turn_offsets": turn_offsets, **_tokens(ids, samples)}
+    arrays |= {f"turns.{name}": [turn[at] for turn in turns] for at, name in enumerate(_TURN_FIELDS)}
+    for name, known in FIELDS["rows"].items():
+        arrays[f"rows.{name}"] = [row.get(name, known.default) for row in rows]
+    columns = {key: torch.from_numpy(np.asarray(values, _NUMPY[key])) for key, values in arrays.items()}
+    return Trajectories.from_columns(columns | info_columns(info, len(rows)))
+
+
+def _tokens(ids: list[int], samples: list[tuple[slice, Sample]]) -> dict[str, Any]:
     mask, log_probs = np.zeros(len(ids), np.bool_), np.zeros(len(ids), np.float32)
     version = np.full(len(ids), -1, np.int32)
     for where, sample in samples:
         mask[where], log_probs[where], version[where] = True, sample.log_probs, sample.versions
-    turn_names = ("role", "start", "stop", "reward", "finish")
-    return Trajectories.from_flat(
-        np.fromiter(ids, np.int64, len(ids)),
-        [0, *accumulate(lengths)],
-        mask,
-        log_probs=log_probs,
-        version=version,
-        rows={
-            name: [row.get(name, FIELDS["rows"][name].default) for row in rows] for name in set().union(*rows)
-        },
-        turns={name: [turn[column] for turn in turns] for column, name in enumerate(turn_names)},
-        turn_offsets=turn_offsets,
-        info=info,
-    )
+    flat = np.fromiter(ids, np.int64, len(ids))
+    return {"tokens.ids": flat, "tokens.mask": mask, "tokens.log_probs": log_probs, "tokens.version": version}

@@ -27,8 +27,9 @@ from llm_data.chat.frames import (
     find_frame,
     last_tag,
 )
-from llm_data.chat.messages import ROLES, Message, Schema
+from llm_data.chat.messages import ROLES, Message, Schema, plain
 from llm_data.chat.reasoning import before_tags, split_reasoning
+from llm_data.chat.renderer import renderer_for
 from llm_data.extras import require
 from llm_data.record import Role
 
@@ -49,8 +50,11 @@ class Template:
         self.leads: dict[str, list[str]] = {}
         """For each role, the text that has been seen just before a message's content."""
         self._tokenizer, self._source = tokenizer, source
-        self._options = {**options, "chat_template": source}
         self._name = f"The chat template of {tokenizer.name_or_path or type(tokenizer).__name__}"
+        try:
+            self._render = renderer_for(tokenizer, source, options)
+        except require("jinja2", "transformers").TemplateSyntaxError as error:
+            raise self.error(f"has a syntax error on line {error.lineno}: {error}") from None
         # Some templates render nothing without tools, and some read content only as a list of parts.
         self._probe_tools: list[Schema] | None
         self._takes_parts: bool
@@ -64,14 +68,11 @@ class Template:
         """The template's own text. With ``prompt``, it ends by asking for a reply."""
         given = list(map(_in_parts, messages) if self._takes_parts else messages)
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                given, tools=tools, tokenize=False, add_generation_prompt=prompt, **self._options
-            )
+            return self._render(given, tools, prompt)
         except Exception as error:  # a template is a program, and may raise anything
             roles = ", ".join(message["role"] for message in messages[-6:])
             hint = " It renders only when it is given tools." if self._probe_tools and not tools else ""
             raise self.error(f"refuses a conversation that ends with [{roles}]: {error}.{hint}") from error
-        return text
 
     def error(self, problem: str) -> ChatTemplateError:
         return ChatTemplateError(f"{self._name} {problem}")
@@ -128,6 +129,11 @@ class Template:
         return tuple(
             filter(None, dict.fromkeys([*map(last_tag, self.frame.closers), self._tokenizer.eos_token]))
         )
+
+    @functools.cached_property
+    def closers(self) -> tuple[str, ...]:
+        """All that may end the text of a reply."""
+        return (*self.frame.closers, *self.stops)
 
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -227,7 +233,7 @@ def tool_schemas(tools: Sequence[Schema | Callable[..., Any]] | None) -> list[Sc
     if not tools:
         return None
     helper = require("transformers.utils", "transformers").get_json_schema
-    return [tool if isinstance(tool, dict) else helper(tool) for tool in tools]
+    return [plain(tool if isinstance(tool, Mapping) else helper(tool)) for tool in tools]
 
 
 def template_for(tokenizer: Any, tools: list[Schema] | None, options: Mapping[str, Any] | None) -> Template:
@@ -241,15 +247,16 @@ def template_for(tokenizer: Any, tools: list[Schema] | None, options: Mapping[st
         )
     source = tokenizer.get_chat_template(options.pop("chat_template", None), tools)
     # Users add tokens to a tokenizer in place, so its identity alone is no key.
-    state = (len(tokenizer.backend_tokenizer.get_added_tokens_decoder()), tokenizer.eos_token)
+    added = len(tokenizer.backend_tokenizer.get_added_tokens_decoder())
+    state = (added, tokenizer.bos_token, tokenizer.eos_token)
     return _template(tokenizer, state, source, json.dumps(options))
 
 
 @functools.lru_cache(maxsize=64)
-def _template(tokenizer: Any, state: tuple[int, str], source: str, options: str) -> Template:
+def _template(tokenizer: Any, state: tuple[Any, ...], source: str, options: str) -> Template:
     return Template(tokenizer, source, json.loads(options), _codec(tokenizer, state))
 
 
 @functools.lru_cache(maxsize=8)
-def _codec(tokenizer: Any, state: tuple[int, str]) -> Codec:
+def _codec(tokenizer: Any, state: tuple[Any, ...]) -> Codec:
     return Codec(tokenizer.backend_tokenizer)

@@ -6,15 +6,13 @@
 3. Each reply is trained in exactly one row, after exactly the ids that it was sampled from.
 """
 
-import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, takewhile
 from math import nan
 from typing import Any, NamedTuple, Self
 
 from llm_data.chat.layout import Piece, Rendering, Sample, cut_pieces
-from llm_data.chat.messages import Message, Schema, copy_messages
+from llm_data.chat.messages import Message, Schema, clone, copy_messages
 from llm_data.chat.parsing import Parser, parser_for
 from llm_data.chat.reasoning import opened_by
 from llm_data.chat.replies import ReplyReader, pair_results, stand_in, text_after_stand_in
@@ -93,12 +91,15 @@ class Transcript:
     @property
     def messages(self) -> list[Message]:
         """A copy of the conversation."""
-        return [copy.deepcopy(m) if "tool_calls" in m else dict(m) for m in self._messages]
+        return list(map(clone, self._messages))
 
     @property
     def prompt_ids(self) -> list[int]:
         """What to give the model for its next reply."""
-        return list(chain.from_iterable(piece.ids for piece in self._current_prompt().pieces))
+        ids: list[int] = []
+        for piece in self._current_prompt().pieces:
+            ids += piece.ids
+        return ids
 
     def add_messages(self, messages: Iterable[Mapping[str, Any]]) -> None:
         """Add what the model did not write. After an error, the transcript is as it was."""
@@ -112,9 +113,7 @@ class Transcript:
             self._prompt = self._next_prompt(prepared)
         except ChatTemplateError as error:
             if any(message["role"] == "tool" for message in added) and not self._template.shows_results:
-                problem = (
-                    "drops or refuses tool results. Use one with tools, or send them as user messages."
-                )
+                problem = "drops or refuses tool results. Use one with tools, or send them as user messages."
                 raise NoToolsError(self._template.error(problem)) from error
             raise
         self._messages, self._prepared = (*self._messages, *added), prepared
@@ -142,11 +141,12 @@ class Transcript:
         self._turns = (*self._turns, _Turn(prompt, reply, stop, self._messages))
         self._messages, self._prepared = (*history, message), (*self._prepared[: len(history)], prepared)
         self._prompt = None
-        return copy.deepcopy(message)
+        return clone(message)
 
     def branch(self, turn: int | None = None) -> Self:
         """A new episode of the same group, as this one is now, or as it was before its reply ``turn``."""
-        child = copy.copy(self)
+        child = object.__new__(type(self))
+        vars(child).update(vars(self))
         child.episode_id, child.parent_id = new_id(), self.episode_id
         if turn is not None:
             if not -len(self._turns) <= turn < len(self._turns):
@@ -173,7 +173,9 @@ class Transcript:
         if finish is not None:
             episode.fields["finish"] = finish
         episode.info = info
-        return join_episodes([episode])
+        batch = join_episodes([episode])
+        batch.validate()
+        return batch
 
     def episode_rows(self, turn_rewards: Sequence[float | None] = ()) -> EpisodeRows:
         """What ``finish`` makes its batch from, for joining many episodes at once."""
@@ -231,11 +233,8 @@ class Transcript:
 def _matching(row: tuple[Piece, ...], text: str) -> tuple[tuple[Piece, ...], int]:
     """The pieces with which ``text`` starts, and where they end."""
     position = 0
-
-    def matches(piece: Piece) -> bool:
-        nonlocal position
-        found = text.startswith(piece.text, position)
-        position += len(piece.text) * found
-        return found
-
-    return tuple(takewhile(matches, row)), position
+    for count, piece in enumerate(row):
+        if not text.startswith(piece.text, position):
+            return row[:count], position
+        position += len(piece.text)
+    return row, position

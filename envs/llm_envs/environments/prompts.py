@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import xxhash
 
+from llm_data.chat.messages import plain
 from llm_data.chat.template import tool_schemas
 from llm_data.files.chats import read_chats
 from llm_data.files.forms import Chat, Form
@@ -60,11 +61,6 @@ def _from_record(record: Mapping[str, Any]) -> Prompt:
     return _from_entry(_FORM.read(record))
 
 
-def plain_json(value: Any) -> str:
-    """JSON, with arrays as lists and any other object as its text."""
-    return json.dumps(value, skipkeys=True, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
-
-
 def prompt_id(prompt: Prompt) -> int:
     """A hash of the content, which is the same in every epoch, worker and run."""
-    return xxhash.xxh3_64_intdigest(plain_json(prompt.messages or prompt.info).encode()) >> 1
+    return xxhash.xxh3_64_intdigest(json.dumps(prompt.messages or plain(prompt.info)).encode()) >> 1

@@ -5,7 +5,6 @@ fault of the set-up (the policy, or a template without tools) would spoil every 
 """
 
 import asyncio
-import json
 from collections.abc import Awaitable, Iterable, Sequence
 from math import inf, nan
 from typing import Any
@@ -13,15 +12,15 @@ from typing import Any
 import xxhash
 
 from llm_data.chat.layout import Piece
-from llm_data.chat.messages import Message
+from llm_data.chat.messages import Message, plain
 from llm_data.chat.rows import EpisodeRows, join_episodes, new_id
-from llm_data.chat.template import ChatTemplateError, NoToolsError
+from llm_data.chat.template import NoToolsError
 from llm_data.chat.transcript import Transcript
 from llm_data.record import Finish, Trajectories
 from llm_data.timing import stage
 from llm_envs.calling import call, describe
 from llm_envs.environments.env import Env
-from llm_envs.environments.prompts import plain_json, prompt_id
+from llm_envs.environments.prompts import prompt_id
 from llm_envs.environments.protocol import Prompt, opening_messages, unpack_step
 from llm_envs.policies.protocol import Policy, Reply, Request
 from llm_envs.rewards.rubric import Outcome
@@ -75,7 +74,18 @@ class _Openings:
 
 
 class _EpisodeFailed(Exception):
-    """Users' code raised, and the error has been recorded."""
+    """Holds an error that is the episode's own."""
+
+
+class _Blame:
+    """A block whose errors are the episode's own: those of users' code, and replies that cannot be used."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, NoToolsError):
+            raise _EpisodeFailed(error)
 
 
 class _Play:
@@ -96,8 +106,8 @@ class _Play:
         try:
             async with deadline:
                 self._finish = await self._converse(episode, openings)
-        except _EpisodeFailed:
-            self._finish = Finish.ERROR
+        except _EpisodeFailed as failure:
+            self._finish, self.outcome.errors["episode"] = Finish.ERROR, failure.args[0]
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -111,30 +121,27 @@ class _Play:
 
     async def _converse(self, episode: Any, openings: _Openings) -> Finish:
         limits, outcome = self._env.limits, self.outcome
-        messages = await self._guarded(episode.reset, self._prompt, opening_messages)
+        with _Blame(), stage("env"):
+            messages = opening_messages(await call(episode.reset, self._prompt))
         tools = getattr(episode, "tools", None) or self._prompt.tools
         self.transcript = transcript = openings.start(messages, tools)
         while len(prompt_ids := transcript.prompt_ids) < self._context:
             self._last = reply = await self._generate(prompt_ids)
-            message = transcript.add_reply(
-                reply.ids, reply.log_probs, versions=reply.versions, finish=self._why(reply)
-            )
-            outcome.add_turn(len(transcript) - 1)
-            messages, reward, done = await self._guarded(episode.step, message, unpack_step)
-            outcome.add("step", reward, turn=-1)
-            if done:
-                return self._why(reply)
-            if self._sampled >= (limits.tokens or inf):
-                return Finish.LENGTH
-            if len(outcome.replies) == limits.turns:
-                return Finish.TURNS
-            try:
+            why = self._why(reply)
+            with _Blame(), stage("env"):
+                message = transcript.add_reply(
+                    reply.ids, reply.log_probs, versions=reply.versions, finish=why
+                )
+                outcome.add_turn(len(transcript) - 1)
+                messages, reward, done = unpack_step(await call(episode.step, message))
+                outcome.add("step", reward, turn=-1)
+                if done:
+                    return why
+                if self._sampled >= (limits.tokens or inf):
+                    return Finish.LENGTH
+                if len(outcome.replies) == limits.turns:
+                    return Finish.TURNS
                 transcript.add_messages(messages)
-            except NoToolsError:
-                raise
-            except ChatTemplateError as error:  # such as a reply that the template will not take back
-                outcome.errors["episode"] = error
-                return Finish.ERROR
         return Finish.CONTEXT
 
     async def _generate(self, prompt_ids: list[int]) -> Reply:
@@ -152,14 +159,6 @@ class _Play:
         return (
             Finish.CONTEXT if reply.finish is Finish.LENGTH and len(reply.ids) >= self._room else reply.finish
         )
-
-    async def _guarded(self, method: Any, argument: Any, check: Any) -> Any:
-        try:
-            with stage("env"):
-                return check(await call(method, argument))
-        except Exception as error:
-            self.outcome.errors["episode"] = error
-            raise _EpisodeFailed from error
 
     async def _close(self, episode: Any) -> None:
         if hasattr(episode, "close"):
@@ -185,7 +184,7 @@ class _Play:
             }
         reward = nan if outcome.total is None or outcome.errors else outcome.total
         rows.fields |= group | {"parent_id": -1, "finish": self._finish, "reward": reward}
-        rows.info = json.loads(plain_json(outcome.info))
+        rows.info = plain(outcome.info)
         if self._env.rubric.shows_parts(outcome):
             rows.info["reward_parts"] = outcome.parts
         if outcome.errors:

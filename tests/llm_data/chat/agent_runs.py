@@ -17,10 +17,14 @@ def script(tokenizer, messages):
     replies = {}
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
-            prompt = tokenizer.apply_chat_template(messages[:index], tokenize=False, add_generation_prompt=True)
+            prompt = tokenizer.apply_chat_template(
+                messages[:index], tokenize=False, add_generation_prompt=True
+            )
             text = tokenizer.apply_chat_template(messages[: index + 1], tokenize=False)
             assert text.startswith(prompt)
-            replies[index] = tokenizer.encode(text[len(prompt) :].removesuffix("\n"), add_special_tokens=False)
+            replies[index] = tokenizer.encode(
+                text[len(prompt) :].removesuffix("\n"), add_special_tokens=False
+            )
     return replies
 
 

@@ -47,9 +47,11 @@ def real_templates():
     found = {path.stem: path for path in sorted(shared.glob("*.jinja"))}
     if trl:
         paths = sorted((Path(trl.origin).parent / "chat_templates").glob("*.jinja"))
-        found |= {f"trl-{path.stem}": path for path in paths if not re.search(r'_training|_v\d', path.stem)}
-    names = {path.read_text(): name for name, path in reversed(found.items())}
-    return {name: text for text, name in reversed(names.items())}
+        found |= {f"trl-{path.stem}": path for path in paths if not re.search(r"_training|_v\d", path.stem)}
+    names = {}
+    for name, path in found.items():
+        names.setdefault(path.read_text(), name)
+    return {name: text for text, name in names.items()}
 
 
 @functools.cache
@@ -59,7 +61,9 @@ def _vocabulary(style):
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
-        backend.train_from_iterator(_CORPUS, trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
+        backend.train_from_iterator(
+            _CORPUS, trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
+        )
         return backend.to_str()
     backend = Tokenizer(models.BPE(byte_fallback=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
@@ -113,7 +117,11 @@ def assistant(content, **fields):
 
 
 def calling(number, **arguments):
-    call = {"id": f"call0000{number}", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    call = {
+        "id": f"call0000{number}",
+        "type": "function",
+        "function": {"name": "weather", "arguments": arguments},
+    }
     return assistant("", tool_calls=[call])
 
 

@@ -14,7 +14,9 @@ def runs(data_dir):
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
-@pytest.mark.parametrize("which", [slice(0, 140, 47), pytest.param(slice(None), marks=pytest.mark.slow)], ids=["some", "all"])
+@pytest.mark.parametrize(
+    "which", [slice(0, 140, 47), pytest.param(slice(None), marks=pytest.mark.slow)], ids=["some", "all"]
+)
 def test_text_and_masks(name, which, runs, data_dir, tokenizer):
     tokenizer = with_template(tokenizer, data_dir / f"chat_templates/{name}.jinja")
     assert len(runs) == 140

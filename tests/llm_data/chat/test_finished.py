@@ -32,7 +32,13 @@ def test_masks_agree_with_generation_markers(tokenizer):
         "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
         "{% else %}{{ m.content }}<|im_end|>{% endif %}\n",
     )
-    chat = [{"role": "system", "content": "Be brief."}, user("Say: yes"), assistant("yes"), user("yes"), assistant("no 😀")]
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        user("Say: yes"),
+        assistant("yes"),
+        user("yes"),
+        assistant("no 😀"),
+    ]
     expected = tokenizer.apply_chat_template(chat, chat_template=marked, return_assistant_tokens_mask=True)
     batch = tokenize_chats([chat], tokenizer)
     assert batch.tokens.ids.tolist() == expected["input_ids"]
@@ -53,8 +59,17 @@ def test_the_mask_covers_exactly_the_replies(style, contents):
 
 
 def test_reasoning_that_later_turns_drop_is_trained_in_a_row_of_its_own():
-    tokenizer = make_tokenizer(FORGETFUL.replace("m.content.split", "m.content if loop.last else m.content.split"))
-    chat = [user("One"), assistant("<think>a</think>A"), user("Two"), assistant("B"), user("Three"), assistant("<think>c</think>C")]
+    tokenizer = make_tokenizer(
+        FORGETFUL.replace("m.content.split", "m.content if loop.last else m.content.split")
+    )
+    chat = [
+        user("One"),
+        assistant("<think>a</think>A"),
+        user("Two"),
+        assistant("B"),
+        user("Three"),
+        assistant("<think>c</think>C"),
+    ]
     batch = tokenize_chats([chat], tokenizer)
     assert batch.rows.segment.tolist() == [0, 1]
     assert trained_texts(batch, tokenizer) == [message["content"] + END for message in chat[1::2]]
@@ -96,7 +111,7 @@ def test_what_a_template_would_lose_is_reported_with_its_chat():
 
 @pytest.mark.parametrize(
     "name", ["toy_chat_fine_tuning.jsonl", "drone_training.jsonl", "glaive_toolcall_en_demo.json", "reason_tool_use_demo.jsonl", "kto_en_demo.json"]
-)  # fmt: skip
+)
 def test_real_files_give_the_ids_of_the_template(name, data_dir, tokenizer):
     options = {"chat_template": (data_dir / "chat_templates/qwen2_5.jinja").read_text()}
     chats = list(read_chats(data_dir / "chats" / name))[:12]
@@ -105,4 +120,6 @@ def test_real_files_give_the_ids_of_the_template(name, data_dir, tokenizer):
     for ids, chat in zip(batch.to_lists()["ids"], chats, strict=True):
         text = render(tokenizer, chat.messages, chat.tools, prompt=False, **options)
         assert ids == encode(tokenizer, text) or ("assistant\n\n" in text and tokenizer.decode(ids) == text)
-    assert len(list(trained_spans(batch))) == sum(m["role"] == "assistant" for chat in chats for m in chat.messages)
+    assert len(list(trained_spans(batch))) == sum(
+        m["role"] == "assistant" for chat in chats for m in chat.messages
+    )

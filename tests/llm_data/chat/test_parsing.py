@@ -30,7 +30,16 @@ def calls_in(text):
 
 @each_form
 @pytest.mark.parametrize(
-    "city", ["Paris", "75001", "</tool_call>", "a</parameter>b</arg_value>c", "<|tool_call_end|>", "<think>", '{"a": 1}']
+    "city",
+    [
+        "Paris",
+        "75001",
+        "</tool_call>",
+        "a</parameter>b</arg_value>c",
+        "<|tool_call_end|>",
+        "<think>",
+        '{"a": 1}',
+    ],
 )
 def test_a_call_is_read_with_its_argument_intact(write, city):
     assert calls_in("Let me look.\n" + write(city)) == [("weather", {"city": city, "days": 2})]
@@ -39,7 +48,10 @@ def test_a_call_is_read_with_its_argument_intact(write, city):
 
 @each_form
 def test_several_calls_keep_their_order(write):
-    assert [arguments["city"] for _, arguments in calls_in(write("Oslo") + "\n" + write("Rome"))] == ["Oslo", "Rome"]
+    assert [arguments["city"] for _, arguments in calls_in(write("Oslo") + "\n" + write("Rome"))] == [
+        "Oslo",
+        "Rome",
+    ]
 
 
 @each_form
@@ -73,14 +85,19 @@ def test_channels():
     start = "<|channel|>analysis<|message|>Use to=functions.x<|end|><|start|>assistant"
     answer = parse_reply(start + "<|channel|>final<|message|>Hi")
     assert answer == assistant("Hi", reasoning_content="Use to=functions.x")
-    for header in (" to=functions.weather<|channel|>commentary json", "<|channel|>commentary to=functions.weather "):
+    for header in (
+        " to=functions.weather<|channel|>commentary json",
+        "<|channel|>commentary to=functions.weather ",
+    ):
         assert calls_in(start + header + '<|message|>{"city": "Rome"}') == [("weather", {"city": "Rome"})]
 
 
 PIECES = sorted({piece for write in FORMS.values() for piece in write("x").replace("><", "> <").split()})
 
 
-@given(st.lists(st.sampled_from([*PIECES, *'{}[]()",:\n\0', "<think>", "</think>", "<|channel|>"]), max_size=12))
+@given(
+    st.lists(st.sampled_from([*PIECES, *'{}[]()",:\n\0', "<think>", "</think>", "<|channel|>"]), max_size=12)
+)
 def test_no_text_makes_the_parser_raise(pieces):
     message = parse_reply("".join(pieces), TOOLS)
     assert isinstance(message["content"], str)
@@ -99,9 +116,14 @@ def test_the_tokenizers_own_parser_comes_first_and_a_given_one_before_that():
     }
 
     def read(text, **options):
-        return Transcript(tokenizer, [user("Hi")], TOOLS, **options).add_reply(encode(tokenizer, text + "<|im_end|>"))
+        return Transcript(tokenizer, [user("Hi")], TOOLS, **options).add_reply(
+            encode(tokenizer, text + "<|im_end|>")
+        )
 
     message = read('Wait.<<{"name": "weather", "arguments": {"city": "Rome"}}>>')
-    assert (message["content"], message["tool_calls"][0]["function"]["arguments"]) == ("Wait.", {"city": "Rome"})
+    assert (message["content"], message["tool_calls"][0]["function"]["arguments"]) == (
+        "Wait.",
+        {"city": "Rome"},
+    )
     assert read('<<{"name": ')["content"] == '<<{"name": '
     assert read("hi", parser=lambda text, tools: assistant(text.upper())) == assistant("HI")

@@ -43,7 +43,7 @@ CHATS = {
         user("Thanks"),
         assistant("Bye."),
     ],
-}  # fmt: skip
+}
 BEYOND_THE_SCRIPT = {
     "trl-inkling": "its calls are in a form that needs a parser of its own",
     "trl-diffusion_gemma": "after a result, its prompt lacks a header that its history has",
@@ -60,7 +60,7 @@ def attempt(tokenizer, messages, tools, prompt=True):
         m | {"tool_calls": [c | {"function": c["function"] | {"arguments": json.dumps(c["function"]["arguments"])}} for c in m["tool_calls"]]}
         if "tool_calls" in m else m
         for m in messages
-    ]  # fmt: skip
+    ]
     as_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
     for form in (messages, as_json, as_parts):
         with contextlib.suppress(Exception):
@@ -78,7 +78,15 @@ def written(tokenizer, messages, tools):
     opened = re.search(r"<think>\s*$", prompt)
     if "tool_calls" not in reply:
         text = reply["content"].removeprefix("<think>\n") if opened else reply["content"]
-        return (header[len(prompt) :] if header.endswith(("<|message|>", "<|content_text|>", "RESPONSE|>")) else "") + text + stop
+        return (
+            (
+                header[len(prompt) :]
+                if header.endswith(("<|message|>", "<|content_text|>", "RESPONSE|>"))
+                else ""
+            )
+            + text
+            + stop
+        )
     whole = attempt(tokenizer, messages, tools, prompt=False) or ""
     if reply["tool_calls"][0]["function"]["arguments"]["city"] not in whole:
         return f"{'</think>' if opened else ''}<tool_call>{json.dumps(reply['tool_calls'][0]['function'])}</tool_call>{stop}"
@@ -88,7 +96,11 @@ def written(tokenizer, messages, tools):
         text = text.rpartition("<|im_start|>assistant\n")[2]
     if opened and "</think>" not in text:
         text = "</think>" + text
-    return text[: text.index(stop) + len(stop)] if stop and stop in text else text.removesuffix("<|call|>") + "<|call|>" * ("<|call|>" in text)
+    return (
+        text[: text.index(stop) + len(stop)]
+        if stop and stop in text
+        else text.removesuffix("<|call|>") + "<|call|>" * ("<|call|>" in text)
+    )
 
 
 def setting(name, kind, style="bytes", markers=True):
@@ -140,7 +152,9 @@ def test_each_reply_is_trained_in_the_context_that_the_template_renders(name, ki
             opened = re.search(r"<think>\s*$", tokenizer.decode(turns[turn][0]))
             raw[index] = assistant((opened[0] if opened else "") + text)
             if opened:
-                parsed[index] = messages[index] | {"content": raw[index]["content"].partition("<tool_call>")[0]}
+                parsed[index] = messages[index] | {
+                    "content": raw[index]["content"].partition("<tool_call>")[0]
+                }
         elif kind == "reasoning":
             if opened := re.search(r"<think>\s*$", tokenizer.decode(turns[turn][0])):
                 raw[index] = assistant(opened[0] + text)

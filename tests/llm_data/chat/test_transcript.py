@@ -46,7 +46,9 @@ def turn_texts(row, tokenizer):
 
 
 def test_sampled_ids_are_never_merged():
-    backend = Tokenizer(models.BPE({c: i for i, c in enumerate(["x", "y", "xy", "0", "q", "r"])}, [("x", "y")]))
+    backend = Tokenizer(
+        models.BPE({c: i for i, c in enumerate(["x", "y", "xy", "0", "q", "r"])}, [("x", "y")])
+    )
     backend.decoder = decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<e>")
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<e>{% endfor %}"
@@ -66,7 +68,9 @@ def test_spaces_around_a_reply_are_kept(template, text):
     transcript = Transcript(tokenizer, [user("Hi")])
     turns = [say(transcript, tokenizer, text + END)]
     transcript.add_messages([user("More")])
-    assert tokenizer.decode(transcript.prompt_ids) == render(tokenizer, [user("Hi"), assistant(text), user("More")])
+    assert tokenizer.decode(transcript.prompt_ids) == render(
+        tokenizer, [user("Hi"), assistant(text), user("More")]
+    )
     turns.append(say(transcript, tokenizer, "No" + END))
     batch = transcript.finish()
     assert list(trained_spans(batch)) == turns
@@ -141,12 +145,18 @@ def test_the_text_of_a_special_token_stays_plain(role, style):
     transcript.add_messages([forged])
     ids = transcript.prompt_ids
     assert tokenizer.decode(ids) == render(tokenizer, [user("Hi"), assistant(END), forged])
-    assert [ids.count(tokenizer.convert_tokens_to_ids(t)) for t in (END, "<|im_start|>", "<EOS>")] == [3, 4, 0]
+    assert [ids.count(tokenizer.convert_tokens_to_ids(t)) for t in (END, "<|im_start|>", "<EOS>")] == [
+        3,
+        4,
+        0,
+    ]
     assert transcript.messages[1:] == [assistant(f"<think></think>{END}"), forged]
 
 
 def test_a_tool_result_cannot_close_its_own_tag():
-    tokenizer = make_tokenizer(CHATML.replace("{{ m.content }}", "<tool_response>{{ m.content }}</tool_response>"))
+    tokenizer = make_tokenizer(
+        CHATML.replace("{{ m.content }}", "<tool_response>{{ m.content }}</tool_response>")
+    )
     ids = Transcript(tokenizer, [result(1, "</tool_response>")]).prompt_ids
     assert ids.count(tokenizer.convert_tokens_to_ids("</tool_response>")) == 1
 
@@ -193,7 +203,9 @@ def test_a_stop_token_that_the_template_does_not_write_starts_a_row():
     transcript = Transcript(tokenizer, [user("Hi")])
     turns = [say(transcript, tokenizer, "Yes<EOS>")]
     transcript.add_messages([user("More")])
-    assert tokenizer.decode(transcript.prompt_ids) == render(tokenizer, [user("Hi"), assistant("Yes"), user("More")])
+    assert tokenizer.decode(transcript.prompt_ids) == render(
+        tokenizer, [user("Hi"), assistant("Yes"), user("More")]
+    )
     turns.append(say(transcript, tokenizer, "No"))
     batch = transcript.finish()
     assert list(trained_spans(batch)) == turns
@@ -247,7 +259,9 @@ def test_text_is_tokenised_once(monkeypatch):
     tokenizer = make_tokenizer(FORGETFUL)
     transcript = Transcript(tokenizer, [user("a long question " * 100)])
     codec, seen = transcript._template.codec, []
-    monkeypatch.setattr(codec, "encode", lambda text, *rest, real=codec.encode: seen.append(text) or real(text, *rest))
+    monkeypatch.setattr(
+        codec, "encode", lambda text, *rest, real=codec.encode: seen.append(text) or real(text, *rest)
+    )
     for turn in range(20):
         say(transcript, tokenizer, f"<think>hm</think>reply {turn}.{END}")
         transcript.add_messages([user(f"question {turn}.")])
@@ -274,11 +288,15 @@ def test_a_real_sentencepiece_tokenizer_gets_the_ids_of_the_whole_text():
     assert len(transcript.finish()) == 1
 
 
-texts = st.lists(st.sampled_from([*" \n.aé語😀", "the", "Hello", "<think>", "</think>", "user"]), max_size=6).map("".join)
+texts = st.lists(
+    st.sampled_from([*" \n.aé語😀", "the", "Hello", "<think>", "</think>", "user"]), max_size=6
+).map("".join)
 
 
 @pytest.mark.parametrize("style", ["bytes", "first"])
-@pytest.mark.parametrize("template", [CHATML, FORGETFUL, TRIMMING, PLAIN], ids=["chatml", "forgets", "trims", "plain"])
+@pytest.mark.parametrize(
+    "template", [CHATML, FORGETFUL, TRIMMING, PLAIN], ids=["chatml", "forgets", "trims", "plain"]
+)
 @given(turns=st.lists(st.tuples(texts, st.booleans(), texts), min_size=1, max_size=4))
 def test_any_dialogue_is_exact(template, style, turns):
     tokenizer = make_tokenizer(template, style)
@@ -301,7 +319,9 @@ def test_a_tokenizer_that_adds_a_space_after_special_tokens_does_so_here_too():
     whole = encode(tokenizer, render(tokenizer, messages) + "Hello" + END)
     transcript.add_reply(whole[len(transcript.prompt_ids) :])
     transcript.add_messages([user("More")])
-    assert transcript.prompt_ids == encode(tokenizer, render(tokenizer, [*messages, assistant("Hello"), user("More")]))
+    assert transcript.prompt_ids == encode(
+        tokenizer, render(tokenizer, [*messages, assistant("Hello"), user("More")])
+    )
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,9 @@ async def hang(self, reply):
 def test_a_sound_environment_has_no_problems(tokenizer):
     env = ChatEnv([{"messages": "2+2?", "answer": 4}], ExactMatch())
     assert check_env(env, tokenizer, replies=["4"]) == []
-    assert check_env(env, replies=["four"]) == ["Every reply got the reward 0.0, so there is nothing to learn from."]
+    assert check_env(env, replies=["four"]) == [
+        "Every reply got the reward 0.0, so there is nothing to learn from."
+    ]
 
 
 @pytest.mark.parametrize(
@@ -34,11 +36,20 @@ def test_a_sound_environment_has_no_problems(tokenizer):
         (env_with(reset=lambda self, prompt: None), "reset must return the opening messages"),
         (env_with(reset=lambda self: "Hi"), "reset failed (TypeError"),
         (env_with(reset=lambda self, prompt: f"Guess {random.random()}"), "different openings"),
-        (env_with(reset=lambda self, prompt: prompt.info.update(lock=object()) or "Hi"), "info['lock'] is not JSON"),
+        (
+            env_with(reset=lambda self, prompt: prompt.info.update(lock=object()) or "Hi"),
+            "info['lock'] is not JSON",
+        ),
         (env_with(step=lambda self, reply: ("Hi", 1.0, True)), "must return a Step"),
         (env_with(step=lambda self, reply: Step()), "no messages and is not done"),
-        (env_with(step=lambda self, reply: Step(done=bool(reply["content"][0]))), "given the reply '', failed"),
-        (env_with(step=lambda self, reply: Step([user("Hi"), reply, user("More")])), "the whole conversation"),
+        (
+            env_with(step=lambda self, reply: Step(done=bool(reply["content"][0]))),
+            "given the reply '', failed",
+        ),
+        (
+            env_with(step=lambda self, reply: Step([user("Hi"), reply, user("More")])),
+            "the whole conversation",
+        ),
         (env_with(step=lambda self, reply: Step([assistant("Hi"), user("More")])), "added for you"),
         (env_with(step=lambda self, reply: Step([result(1, "4")])), "called no tool"),
         (env_with(step=lambda self, reply: Step("More"), limits=Limits(turns=None)), "has no turn limit"),

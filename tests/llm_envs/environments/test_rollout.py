@@ -58,13 +58,19 @@ def test_one_turn_gives_a_scored_group_with_its_columns(tokenizer):
     env = pickle.loads(pickle.dumps(ChatEnv([prompt, "Other"], ExactMatch(), system="Be brief.")))
     batch = play(env, tokenizer, ["4", "5"], size=2, sampling=Sampling(temperature=0.5, top_k=9))
     assert tokenizer.decode(batch[0].tokens.ids) == (
-        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n2+2?<|im_end|>\n<|im_start|>assistant\n4<|im_end|>"
+        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n2+2?<|im_end|>\n"
+        "<|im_start|>assistant\n4<|im_end|>"
     )
     rows = batch.rows
     assert (rows.reward.tolist(), batch.info) == ([1, 0], [{"answer": "4"}] * 2)
     assert (rows.group_id.unique().numel(), rows.episode_id.unique().numel()) == (1, 2)
     assert (rows.group_size[0], rows.parent_id[0], rows.finish[0]) == (2, -1, Finish.STOP)
-    assert (rows.temperature[0], rows.top_k[0], rows.log_prob_temperature[0], rows.log_prob_top_k[0]) == (0.5, 9, 1, 0)
+    assert (rows.temperature[0], rows.top_k[0], rows.log_prob_temperature[0], rows.log_prob_top_k[0]) == (
+        0.5,
+        9,
+        1,
+        0,
+    )
     assert batch.tokens.version.tolist() == (batch.tokens.mask.long() - 1).tolist()
     again, other = play(env, tokenizer).rows, play(env, tokenizer, position=1).rows
     assert again.prompt_id == rows.prompt_id[0] != other.prompt_id and again.group_id != rows.group_id[0]
@@ -76,7 +82,9 @@ def test_each_reply_is_in_the_context_that_the_policy_got():
     policy = ScriptedPolicy(tokenizer, lambda request: f"<think>{request.seed}</think>Hi")
     env = ChatEnv(["Hi"], lambda messages, info: len(messages), user=chatty, limits=Limits(turns=3))
     batch = asyncio.run(play_group(env, policy, 0, [1, 2]))
-    assert sorted(before for before, _, _ in trained_spans(batch)) == sorted(r.prompt_ids for r in policy.requests)
+    assert sorted(before for before, _, _ in trained_spans(batch)) == sorted(
+        r.prompt_ids for r in policy.requests
+    )
     assert len({request.seed for request in policy.requests}) == 6
     assert batch.rows.segment.tolist() == [0, 1, 2] * 2
     assert (set(batch.rows.reward.tolist()), set(batch.rows.finish.tolist())) == ({6}, {Finish.TURNS})
@@ -127,7 +135,9 @@ def test_a_tool_loop_with_a_bad_call_a_draft_and_a_user(tokenizer):
     script = ['<tool_call>{"name": "repeat", "arguments": {"n":', call("repeat", n=2) + call("repeat", n=1)]
     script += [f"<think>{call('repeat', n=9)}</think>Done.", "Bye."]
     answers = iter(["Thanks.", None])
-    env = ChatEnv(["Hi"], lambda messages, _: seen.extend(messages), tools=[repeat], user=lambda *_: next(answers))
+    env = ChatEnv(
+        ["Hi"], lambda messages, _: seen.extend(messages), tools=[repeat], user=lambda *_: next(answers)
+    )
     batch = play(env, tokenizer, script)
     results = [message["content"] for message in seen if message["role"] == "tool"]
     assert results[0].startswith("Error: the call is cut off") and results[1:] == ["word word ", "word "]
@@ -150,14 +160,18 @@ def test_a_template_without_tool_results_is_raised():
 
 
 def test_a_reply_that_the_template_refuses_costs_only_its_episode():
-    tokenizer = make_tokenizer(CHATML.replace("m.content", "raise_exception('no') if '!' in m.content else m.content"))
+    tokenizer = make_tokenizer(
+        CHATML.replace("m.content", "raise_exception('no') if '!' in m.content else m.content")
+    )
     batch = play(ChatEnv(["Hi"], user=chatty, limits=Limits(turns=2)), tokenizer, ["Hi!", "Hi", "Hi"], size=2)
     assert set(batch.rows.finish.tolist()) == {Finish.ERROR, Finish.TURNS}
 
 
 def test_a_result_that_overflows_the_context_truncates_only_its_episode(tokenizer):
     env = ChatEnv(["Hi"], lambda *_: 1, tools=[repeat])
-    batch = play(env, tokenizer, [call("repeat", n=100), call("repeat", n=1), "Done."], size=2, context_length=100)
+    batch = play(
+        env, tokenizer, [call("repeat", n=100), call("repeat", n=1), "Done."], size=2, context_length=100
+    )
     assert batch.rows.finish.tolist() == [Finish.CONTEXT, Finish.STOP]
     assert batch.lengths.max() <= 100 and batch.rows.reward.tolist() == [1, 1]
 
@@ -196,7 +210,7 @@ def test_the_deadline_ends_a_hung_step_and_keeps_what_was_sampled(tokenizer):
 def test_a_policys_error_is_raised_and_leaves_nothing_running(tokenizer):
     async def main():
         with pytest.raises(IndexError):
-            policy = ScriptedPolicy(tokenizer, lambda _, left=["Hi"]: left.pop(), delay=60)  # noqa: B006
+            policy = ScriptedPolicy(tokenizer, lambda _, left=["Hi"]: left.pop(), delay=60)
             await play_group(ChatEnv(["Hi"]), policy, 0, [1, 2])
         assert len(asyncio.all_tasks()) == 1
 
@@ -217,7 +231,9 @@ def test_named_rewards_of_every_scope(tokenizer):
     batch = play(env, tokenizer, lambda request: str(request.seed % 1000), size=2)
     assert sorted(batch.rows.reward.tolist()) == [61, 161]
     assert batch.turns.reward[batch.turns.role == Role.ASSISTANT].tolist() == [20, 40] * 2
-    assert batch.info[int(batch.rows.reward.argmax())] == {"reward_parts": {"outcome": 2, "depth": 6, "rank": 1}}
+    assert batch.info[int(batch.rows.reward.argmax())] == {
+        "reward_parts": {"outcome": 2, "depth": 6, "rank": 1}
+    }
 
 
 @pytest.mark.parametrize(
@@ -248,7 +264,10 @@ def test_prompts_come_alike_from_a_list_a_file_and_a_data_set(tmp_path):
     records = [{"question": f"Q{n}", "answer": str(n), "level": n} for n in range(3)]
     (path := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, records)))
     expected = ChatEnv(records).prompts
-    assert (expected[2].messages, expected[2].info) == ([{"role": "user", "content": "Q2"}], {"answer": "2", "level": 2})
+    assert (expected[2].messages, expected[2].info) == (
+        [{"role": "user", "content": "Q2"}],
+        {"answer": "2", "level": 2},
+    )
     assert ChatEnv(path).prompts == ChatEnv(str(path)).prompts == expected
     assert ChatEnv(pytest.importorskip("datasets").Dataset.from_list(records)).prompts == expected
 

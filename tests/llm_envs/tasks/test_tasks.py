@@ -22,7 +22,9 @@ CALL = '<tool_call>{"name": "calculator", "arguments": {"expression": "%s"}}</to
 
 
 @pytest.mark.parametrize(
-    "env", [gsm8k(PROBLEMS), gsm8k_with_calculator(PROBLEMS), countdown(3), guessing_game(3)], ids=["gsm8k", "calculator", "countdown", "guessing"]
+    "env",
+    [gsm8k(PROBLEMS), gsm8k_with_calculator(PROBLEMS), countdown(3), guessing_game(3)],
+    ids=["gsm8k", "calculator", "countdown", "guessing"],
 )
 def test_the_tasks_pass_their_own_check(env, tokenizer):
     assert check_env(env, tokenizer) == []
@@ -105,7 +107,10 @@ def test_a_real_model_plays_and_score_matches_every_turn(task, smollm, tokenizer
     if task == "guessing":
         env = guessing_game(2, highest=100, limits=Limits(turns=4))
     else:  # a model this small calls a tool only once it has been started off
-        opening = [{"role": "user", "content": "What is 12 * 37?"}, {"role": "assistant", "content": CALL % "12 *"}]
+        opening = [
+            {"role": "user", "content": "What is 12 * 37?"},
+            {"role": "assistant", "content": CALL % "12 *"},
+        ]
         opening[1]["content"] = opening[1]["content"].partition('"}}')[0]
         env = gsm8k_with_calculator([{"messages": opening, "answer": 444}], limits=Limits(turns=3))
     policy = TransformersPolicy(smollm, tokenizer, Sampling(max_new_tokens=16, temperature=0.7))

@@ -94,7 +94,13 @@ def test_a_bad_tool_is_refused_at_once():
 
 @pytest.mark.parametrize(
     ("expression", "value"),
-    [("0.1 + 0.2", "0.3"), ("8 / (3 - 8 / 3)", "24"), (" 1,200 \u00d7 2^3", "9600"), ("-7 // 2 % 3", "2"), ("9 ** 0.5", "3")],
+    [
+        ("0.1 + 0.2", "0.3"),
+        ("8 / (3 - 8 / 3)", "24"),
+        (" 1,200 \u00d7 2^3", "9600"),
+        ("-7 // 2 % 3", "2"),
+        ("9 ** 0.5", "3"),
+    ],
 )
 def test_calculator(expression, value):
     assert calculator(expression) == value
@@ -104,7 +110,7 @@ def test_calculator(expression, value):
     "expression",
     ["abs(-1)", "x", "'a' * 3", "True + 1", "9**9**9", "1/0", "(-1) ** 0.5", "1 << 99", "1e999", "", "1\0", "(" * 400, "-" * 499 + "x", "1+" * 300 + "1"],
     ids=lambda expression: ascii(expression[:20]),
-)  # fmt: skip
+)
 def test_calculator_refuses_all_but_bounded_arithmetic(expression):
     with pytest.raises(ValueError, match=r"\w+"):
         calculator(expression)
