@@ -102,8 +102,8 @@ def _read_message(raw: Any) -> list[Message]:
         raise ValueError(f"unknown role {speaker!r}; the roles are {', '.join(_SPEAKERS)}")
     calls = _read_calls(raw.get("tool_calls") or raw.get("function_call") or [])
     rest = {key: value for key, value in raw.items() if key not in _CONSUMED_KEYS and value is not None}
-    if rest and not calls and not any(key in raw for key in (*_CONTENT_KEYS, "reasoning_content")):
-        raise ValueError(f"it has no 'content' or 'value', only {sorted(rest)}")
+    if not calls and not any(key in raw for key in (*_CONTENT_KEYS, "reasoning_content")):
+        raise ValueError(f"it has no 'content' or 'value', only {list(raw)}")
     content = next((raw[key] for key in _CONTENT_KEYS if raw.get(key) is not None), "")
     message = {"role": _ROLES[speaker], "content": "", **rest}
     results: list[Message] = []

@@ -216,6 +216,7 @@ def test_any_text_survives_every_container(tmp_path_factory, pairs):
         ('{"messages": [{"role": "user", "body": "q"}]}', "no 'content'"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "type 'image'"),
         ('{"prompt": "q", "completion": ["a", "b"]}', "column 'completion'.*list of 2"),
+        ('{"conversations": [{"from": "human"}]}', "no 'content'"),
         ('{"prompt": "q", "chosen": "a"}', "needs both"),
         ('{"chosen": "a", "rejected": "b"}', "no prompt"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
