@@ -21,7 +21,7 @@ from llm_replay.cli import importing
 from llm_replay.cli.main import build_parser
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RECORDS = 1_000
+RECORDS = 512
 
 
 def write_chats(path, count, tokenizer):
