@@ -53,6 +53,7 @@ def _tolerance(logits: torch.Tensor) -> float:
     return 0.25 if rounded or (logits.is_cuda and torch.backends.cuda.matmul.allow_tf32) else 1e-4
 
 
+@torch.inference_mode()
 def _trial(engine: Engine, model: Any) -> torch.Tensor:
     """The logits of two steps of three short sequences, two of which share a prompt and then part."""
     random = np.random.default_rng(0)
