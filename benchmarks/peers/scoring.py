@@ -2,7 +2,7 @@
 
 `score` and backward, in float32. The group is 8 replies of 16 to 64 tokens to one prompt of 192, on
 SmolLM2-135M. The padded batch is the model's own forward with logits for the replies only. The small model
-is a Llama of 2 layers and width 128. The agent runs are the first four in `LLM_DATA_TEST_DATA`, with a
+is a Llama of 2 layers and width 128. The agent runs are the first two in `LLM_DATA_TEST_DATA`, with a
 vocabulary of the words that they use, and are left out without it. The head is 4,096 tokens x 151,936 words
 at width 64, and its memory is what it adds to the peak of a process; full logits need 8 GB.
 """
@@ -96,7 +96,7 @@ def agent_row(data):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    runs = json.loads((data / "agent/gpt-4o-airline.json").read_text())[:4]
+    runs = json.loads((data / "agent/gpt-4o-airline.json").read_text())[:2]
     template = {"chat_template": (data / "chat_templates/qwen2_5.jinja").read_text()}
     episodes = tokenize_chats([run["traj"] for run in runs], tokenizer, template_options=template)
     used, episodes.tokens.ids = episodes.tokens.ids.unique(return_inverse=True)
