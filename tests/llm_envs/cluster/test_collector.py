@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -130,6 +131,29 @@ def test_a_policy_is_not_a_list_of_functions(rig, tokenizer):
 def test_an_error_in_building_the_policy_is_raised_as_it_was(rig):
     with pytest.raises(ZeroDivisionError):
         RayCollector(rig.env, [lambda: 1 / 0])
+
+
+@pytest.mark.slow
+def test_a_new_worker_gets_the_latest_model_and_then_the_latest_adapter(rig, tokenizer):
+    from tests.vllm.models import tiny, with_adapter
+
+    log, adapted = rig.register.parent / "log", with_adapter(tiny(seed=0), seed=0)
+
+    class Logging(ScriptedPolicy):
+        takes_adapters = True
+
+        async def update_weights(self, weights, version):
+            names = [f.name for f in Path(weights).iterdir()] if isinstance(weights, str) else weights
+            with log.open("a") as file:
+                print(version, *sorted(names), file=file)
+
+    with RayCollector(rig.env, [lambda: Logging(tokenizer)]) as collector:
+        for update in (weights(-1), weights(-2), adapted, adapted):
+            collector.update_weights(update)
+        log.unlink()
+        rig.trap.touch()
+        next(collector)
+    assert log.read_text().splitlines() == ["2 weight", "4 adapter_config.json adapter_model.safetensors"]
 
 
 @pytest.mark.slow
