@@ -51,7 +51,7 @@ REMEDIES = {
     "top_k_log_probs": (
         "Record log-probs before top-k, or turn it off. transformers' generate applies top_k=50 by default."
     ),
-    "top_p_log_probs": "Record log-probs before top-p, or turn it off. A generation config may be setting it.",
+    "top_p_log_probs": "Record log-probs before top-p, or turn it off. A generation config may set it.",
     "retokenised_text": (
         "Train on the ids that were sampled, never on their decoded text tokenized again. If the weights"
         " changed in the middle of these replies, record each token's version."

@@ -1,6 +1,6 @@
 """The gap between recorded log-probs and a model's, and how much of it rounding accounts for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ class Gaps:
     """Compared tokens: their recorded log-probs, the model's, and the error that rounding would give each.
 
     Rounding moves logits in proportion to their size. A log-prob feels that over the temperature, and only
-    as far as its token is uncertain. ``noise`` is the mean error for a very uncertain token at temperature 1.
+    as far as its token is uncertain. ``noise`` is the mean error for a very uncertain token at temperature 1,
+    and ``floor`` is the least that any token is allowed.
     """
 
     places: Array  # flat, rising
@@ -28,12 +29,13 @@ class Gaps:
     recorded: Array
     expected: Array
     temperature: Array
-    noise: float
+    noise: float = 0.0
+    floor: float = 0.0
 
     def take(self, index: Array) -> "Gaps":
         parts = (self.places, self.rows, self.recorded, self.expected, self.temperature)
         places, rows, recorded, expected, temperature = (part[index] for part in parts)
-        return Gaps(places, rows, recorded, expected, temperature, self.noise)
+        return Gaps(places, rows, recorded, expected, temperature, self.noise, self.floor)
 
     @property
     def errors(self) -> Array:
@@ -48,7 +50,7 @@ class Gaps:
 
     @property
     def rounding(self) -> Array:
-        rounding: Array = self.noise * self.doubt / self.temperature
+        rounding: Array = np.maximum(self.noise * self.doubt / self.temperature, self.floor)
         return rounding
 
     def beyond_noise(self) -> bool:
@@ -59,7 +61,7 @@ class Gaps:
         """The rows that are so by themselves, or that hold a token far beyond it."""
         rounding, errors = self.rounding, self.errors
         allowed = _allowed(np.bincount(self.rows, rounding), np.bincount(self.rows, rounding**2))
-        wild = errors > 30 * self.noise / self.temperature
+        wild = errors > 30 * np.maximum(self.noise / self.temperature, self.floor)
         return np.union1d(np.flatnonzero(np.bincount(self.rows, errors) > allowed * 1.5), self.rows[wild])
 
 
@@ -68,9 +70,13 @@ def _allowed(total: Any, squares: Any) -> Any:
     return 1.5 * total + 4 * np.sqrt(squares)
 
 
-def bfloat16_noise(logits: Logits) -> float:
-    """The ``noise`` of a bfloat16 engine, which keeps 8 bits of each logit and rounds in every layer too."""
-    return 0.02 + 0.6 * float(logits.size.mean()) / 256
+def with_noise(gaps: Gaps, logits: Logits, mean_gap: float | None) -> Gaps:
+    """``gaps`` with the noise that leaves this mean gap, or else with that of a bfloat16 engine."""
+    if mean_gap is not None:
+        return replace(gaps, noise=mean_gap / float((gaps.doubt / gaps.temperature).mean()))
+    # bfloat16 keeps 8 bits of each logit, and rounds in every layer too. The floor is about the usual gap
+    # between two engines, so that no model is held to less.
+    return replace(gaps, noise=0.02 + 0.6 * float(logits.size.mean()) / 256, floor=0.035)
 
 
 def model_log_probs(sheet: Sheet, model: Any) -> Array:
@@ -83,7 +89,9 @@ def model_log_probs(sheet: Sheet, model: Any) -> Array:
         )
     mask = sheet.mask & ~sheet.opens_row
     batch = sheet.batch.with_mask(torch.from_numpy(mask))
-    batch.rows.log_prob_top_k, batch.rows.log_prob_top_p = 0, 1.0  # score gives only the full softmax
+    # score gives only the full softmax, and refuses rows that say otherwise.
+    batch.rows.log_prob_top_k = torch.zeros_like(batch.rows.top_k)
+    batch.rows.log_prob_top_p = torch.ones_like(batch.rows.top_p)
     values, start = np.full(len(mask), np.nan, dtype=np.float32), 0
     while start < len(batch):
         fitting = np.searchsorted(sheet.offsets, sheet.offsets[start] + _TOKENS_AT_ONCE, side="right") - 1

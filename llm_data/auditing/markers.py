@@ -1,13 +1,15 @@
 """The tokens that give a chat its shape, read from a tokenizer and its own template."""
 
+import operator
 from dataclasses import dataclass
-from itertools import takewhile
+from functools import partial
+from itertools import dropwhile, takewhile
 from typing import Any
 
 from llm_data.extras import require
 
 _QUESTION = [{"role": "user", "content": "Why?"}]
-_ANSWER = "Because"
+_ANSWERED = [*_QUESTION, {"role": "assistant", "content": "Because"}]
 
 
 @dataclass(frozen=True)
@@ -30,28 +32,33 @@ def read_markers(tokenizer: Any) -> Markers:
         -1 if token is None else token
         for token in (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id)
     )
-    special = set(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id}
-    header, closer = (tokenizer.encode(text, add_special_tokens=False) for text in _around_a_reply(tokenizer))
-    closers = [token for token in closer if token in special and tokenizer.decode([token]).strip()]
-    header = header[next((i for i, token in enumerate(header) if token in special), len(header)) :]
-    return Markers(bos, eos if pad == -1 else pad, [eos, *closers[:1]], header)
+    added = set(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id}
+    header, closer = _around_a_reply(tokenizer)
+    special = {token for token in header + closer if token in added and tokenizer.decode([token]).strip()}
+    header = list(dropwhile(lambda token: token not in special, header))
+    # A tag on a later line, such as one that opens reasoning, can belong to the reply.
+    for place in range(1, len(header)):
+        if header[place] in special and tokenizer.decode([header[place - 1]]).endswith("\n"):
+            header = header[:place]
+            break
+    stops = [eos, *[token for token in closer if token in special][:1]]
+    return Markers(bos, eos if pad == -1 else pad, stops, header)
 
 
-def _around_a_reply(tokenizer: Any) -> tuple[str, str]:
-    """The text that the template puts before every reply, and after one."""
+def _around_a_reply(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that the template puts before every reply, and after one."""
     if not tokenizer.chat_template:
-        return "", ""
-    answer = {"role": "assistant", "content": _ANSWER}
+        return [], []
+    render = partial(tokenizer.apply_chat_template, tokenize=False)
     try:
-        bare = tokenizer.apply_chat_template(_QUESTION, tokenize=False)
-        prompt = tokenizer.apply_chat_template(_QUESTION, tokenize=False, add_generation_prompt=True)
-        whole = tokenizer.apply_chat_template([*_QUESTION, answer], tokenize=False)
-    except require("jinja2", "transformers").TemplateError:  # it insists on some other shape of chat
-        return "", ""
-    # Past the text that both share, a reasoning template may open a tag that other rows train on.
-    return prompt[_shared(bare, prompt) : _shared(prompt, whole)], whole.rpartition(_ANSWER)[2]
+        texts = [render(_QUESTION), render(_QUESTION, add_generation_prompt=True), render(_ANSWERED)]
+    except (require("jinja2", "transformers").TemplateError, TypeError):  # it needs tools or a system prompt
+        return [], []
+    texts.append(texts[-1].rpartition(_ANSWERED[-1]["content"])[2])
+    bare, prompt, whole, closer = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
+    return prompt[_shared(bare, prompt) : _shared(prompt, whole)], closer
 
 
-def _shared(one: str, other: str) -> int:
+def _shared(one: list[int], other: list[int]) -> int:
     """The length of the common prefix."""
-    return sum(1 for _ in takewhile(bool, map(str.__eq__, one, other)))
+    return sum(1 for _ in takewhile(bool, map(operator.eq, one, other)))

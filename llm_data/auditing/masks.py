@@ -57,7 +57,7 @@ def check_padding(sheet: Sheet, markers: Markers) -> Array:
     """Report and return [T] the trained padding. A lone pad id may have been sampled, and is not counted."""
     pad = sheet.mask & (sheet.ids == markers.pad)
     stop = sheet.mask & np.isin(sheet.ids, markers.stops)
-    padding = pad & sheet.previous(pad | stop, False)
+    padding: Array = pad & sheet.previous(pad | stop, False)
     # The first of a run pads too, unless it is the reply's own stop token.
     padding |= pad & sheet.following(padding, False) & (~stop | sheet.opens_row)
     # Whatever the tokenizer's pad id, one id repeated from a stop token to the end of the row is padding.
@@ -74,7 +74,7 @@ def _at_the_cap(sheet: Sheet) -> Array:
     """For each reply, whether it shares the greatest length with another: the mark of a cap on tokens."""
     lengths = sheet.reply_stops - sheet.reply_starts
     longest: Array = lengths == lengths.max(initial=0)
-    return longest & (longest.sum() > 1)
+    return longest if longest.sum() > 1 else np.zeros_like(longest)
 
 
 def _unstopped(sheet: Sheet, markers: Markers) -> Array:

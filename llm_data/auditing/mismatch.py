@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from llm_data.auditing.fitting import Logits, Setting, fit, predict
-from llm_data.auditing.gaps import EXACT, Gaps, bfloat16_noise, probe_rows
+from llm_data.auditing.gaps import EXACT, Gaps, probe_rows, with_noise
 from llm_data.auditing.sheet import Array, Sheet
 
 _FITTED_TOKENS = 640
@@ -24,13 +24,11 @@ def explain_gaps(sheet: Sheet, model: Any, expected: Array, judged: Array, noise
     places = np.flatnonzero(judged)
     rows = sheet.row[places]
     temperature = sheet.column("log_prob_temperature")[rows]
-    gaps = Gaps(places, rows, sheet.log_probs[places], expected[places], temperature, 0.0)
+    gaps = Gaps(places, rows, sheet.log_probs[places], expected[places], temperature)
     before = len(sheet.findings)
     if gaps.errors.max(initial=0) > EXACT:
         probed, logits = probe_rows(sheet, model, gaps)
-        # The caller's figure is a plain mean over tokens; ours is for an uncertain one.
-        unit = bfloat16_noise(logits) if noise is None else noise / float((gaps.doubt / temperature).mean())
-        gaps = replace(gaps, noise=unit)
+        gaps = with_noise(gaps, logits, noise)
         sample = gaps.take(probed)
         for step in (1, -1):
             gaps = _without_shifted(sheet, gaps, expected, step)

@@ -43,7 +43,7 @@ def doubtful_zeros(sheet: Sheet) -> Array:
     and come with values just below 0. Filled ones come in long runs or a fixed place, with no such company.
     """
     judged = sheet.mask & ~renormalised(sheet)[sheet.row]
-    zero = judged & (sheet.log_probs == 0)
+    zero: Array = judged & (sheet.log_probs == 0)
     if not zero.any():
         return zero
     first = judged & ~sheet.previous(sheet.mask, False)

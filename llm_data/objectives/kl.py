@@ -38,11 +38,7 @@ def reference(trained: Trained, given: Tensor | None) -> Tensor | None:
     """The reference model's log-probs: those given, else ``tokens.extra["ref_log_probs"]``, else None."""
     if given is None:
         given = trained.batch.tokens.extra.get("ref_log_probs", None)
-    if given is None:
-        return None
-    values = trained.select("ref_log_probs", given.detach())
-    refuse_tokens(~values.isfinite(), trained.batch.offsets, "the reference log-prob is not finite.")
-    return values
+    return None if given is None else trained.target("ref_log_probs", given)
 
 
 def missing_reference(needed_by: str) -> ValueError:
@@ -64,14 +60,12 @@ def recorded(trained: Trained) -> Tensor:
             "the recorded log-probs were renormalised by top-k or top-p, so their ratio to a full softmax is"
             " not 1 even for the same weights. Record log-probs of the full softmax instead.",
         )
-    values = trained.select("tokens.log_probs", values)
-    refuse_tokens(
-        values.isnan(),
-        batch.offsets,
-        "a trained token has no recorded log-prob. Use ones that score recomputed: for one step on fresh"
-        " rollouts, policy_loss takes old_log_probs=scores.log_probs.",
+    return trained.target(
+        "tokens.log_probs",
+        values,
+        "a trained token has no recorded log-prob, or an infinite one. Use ones that score recomputed: for"
+        " one step on fresh rollouts, policy_loss takes old_log_probs=scores.log_probs.",
     )
-    return values
 
 
 def kl_rewards(
@@ -90,7 +84,7 @@ def kl_rewards(
     ref = reference(trained, ref_log_probs)
     if ref is None:
         raise missing_reference("kl_rewards")
-    own = recorded(trained) if log_probs is None else trained.select("log_probs", log_probs.detach())
+    own = recorded(trained) if log_probs is None else trained.target("log_probs", log_probs)
     return -coef * kl_estimate(own, ref, estimator)
 
 

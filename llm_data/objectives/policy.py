@@ -18,7 +18,7 @@ from llm_data.objectives.kl import (
     reference,
 )
 from llm_data.objectives.reductions import Loss, Reduction, Trained, reduce_loss
-from llm_data.objectives.refusals import refuse_rows, refuse_tokens
+from llm_data.objectives.refusals import refuse_rows
 from llm_data.objectives.totals import totals_of
 from llm_data.record import Trajectories
 
@@ -139,9 +139,7 @@ def _is_on(coef: float | Tensor) -> bool:
 
 def _old_policy(trained: Trained, log_probs: Tensor, given: Tensor | None, objective: Objective) -> Tensor:
     if given is not None:
-        old = trained.select("old_log_probs", given.detach())
-        refuse_tokens(old.isnan(), trained.batch.offsets, "old_log_probs is NaN on a trained token.")
-        return old
+        return trained.target("old_log_probs", given)
     if objective.surrogate == "plain" or objective.correction_cap is not None:
         return log_probs.detach()
     return recorded(trained)
@@ -152,14 +150,12 @@ def _advantages(trained: Trained) -> Tensor:
     values = batch.tokens.extra.get("advantage", None)
     if values is None:
         values = batch.per_token(batch.rows.advantage)
-    values = trained.select("advantage", values.detach())
-    refuse_tokens(
-        ~values.isfinite(),
-        batch.offsets,
+    return trained.target(
+        "advantage",
+        values,
         "a trained token's advantage is NaN or infinite. Set batch.rows.advantage, as with group_advantages,"
         " before cutting the batch.",
     )
-    return values
 
 
 def _episode_log_ratio(log_ratio: Tensor, batch: Trajectories) -> Tensor:

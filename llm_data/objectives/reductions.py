@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from llm_data.objectives.grouping import token_rows
-from llm_data.objectives.refusals import require_length
+from llm_data.objectives.refusals import refuse_tokens, require_length
 from llm_data.objectives.totals import Totals, totals_of
 from llm_data.record import Trajectories
 
@@ -46,7 +46,8 @@ def mean_metrics(losses: Iterable[Loss]) -> dict[str, float]:
     return means
 
 
-class Trained(NamedTuple):
+@dataclass(frozen=True)
+class Trained:
     """The tokens that a loss covers."""
 
     batch: Trajectories
@@ -66,10 +67,18 @@ class Trained(NamedTuple):
         require_length(name, values, self.mask.shape[0])
         return torch.where(self.mask, values.to(torch.promote_types(values.dtype, torch.float32)), 0.0)
 
+    def target(self, name: str, values: Tensor, problem: str | None = None) -> Tensor:
+        """As ``select``, for a constant of the loss: it is detached, and refused unless it is finite."""
+        values = self.select(name, values.detach())
+        if torch.compiler.is_compiling() or not values.sum().isfinite():  # a sum is the cheapest look
+            problem = problem or f"{name} is NaN or infinite on a trained token."
+            refuse_tokens(~values.isfinite(), self.batch.offsets, problem)
+        return values
+
     def means(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         """The detached mean of each per-token tensor, which must be finite, over the mask."""
         weight = self.mask / self.count.clamp(min=1)
-        return {name: (value.detach() * weight).sum() for name, value in values.items()}
+        return {name: (value.detach().to(weight.dtype) * weight).sum() for name, value in values.items()}
 
 
 def share(total: Tensor, totals: Totals, key: str) -> Tensor:

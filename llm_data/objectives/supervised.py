@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from llm_data.objectives.reductions import Loss, Reduction, Trained, reduce_loss
-from llm_data.objectives.refusals import refuse_tokens
 from llm_data.record import Trajectories
 
 if TYPE_CHECKING:
@@ -44,13 +43,11 @@ def value_loss(
     if not clip >= 0:
         raise ValueError(f"clip cannot be negative; got {clip}")
     trained = Trained.of(batch)
-    values, returns = trained.select("values", values), trained.select("returns", returns.detach())
-    refuse_tokens(~returns.isfinite(), batch.offsets, "a trained token's return is NaN or infinite.")
+    values, returns = trained.select("values", values), trained.target("returns", returns)
     errors = (values - returns).square()
     shown = {"value_error": errors}
     if old_values is not None:
-        old = trained.select("old_values", old_values.detach())
-        refuse_tokens(~old.isfinite(), batch.offsets, "a trained token's old value is NaN or infinite.")
+        old = trained.target("old_values", old_values)
         held = (values.detach().clamp(old - clip, old + clip) - returns).square()
         shown["value_clip_fraction"] = held > errors
         errors = torch.where(held > errors, held, errors)

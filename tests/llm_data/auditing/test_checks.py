@@ -4,17 +4,22 @@ import copy
 import json
 import math
 import random
+import re
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from llm_data.auditing import audit
 from llm_data.chat import tokenize_chats
 from llm_data.files import read_chats
 from llm_data.record import Finish, Role, Trajectories
 from tests.llm_data.auditing.rollouts import prompt_ids, sample, tiny_model
+
+TAGS = r"<[|\uff5c][^<>\s]+[|\uff5c]>|<\w+_of_turn>|\[/?INST\]|</?think>"
 
 
 @pytest.fixture(scope="module")
@@ -207,8 +212,6 @@ def test_a_doubled_bos(lists, tokenizer):
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
 def test_tokenizers_with_no_template_pad_or_bos(name):
-    from transformers import AutoTokenizer
-
     tokenizer = AutoTokenizer.from_pretrained(name)
     prompt, eos = prompt_ids(tokenizer, "Name a river."), tokenizer.eos_token_id
     replies = [[50, 51, eos], [eos], [52, 53, 54]]
@@ -217,6 +220,22 @@ def test_tokenizers_with_no_template_pad_or_bos(name):
     assert findings(lists, tokenizer) == {}
     lists["mask"][0][-1] = False
     assert findings(lists, tokenizer).keys() == {"untrained_stop_token"}
+
+
+def test_chats_are_clean_under_every_real_template(data_dir):
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    letters = Tokenizer(models.BPE({letter: i for i, letter in enumerate(sorted(byte_level.alphabet()))}, []))
+    letters.pre_tokenizer, letters.decoder = byte_level, decoders.ByteLevel()
+    chat = [{"role": role, "content": f"Turn {i}"} for i, role in enumerate(["user", "assistant"] * 2)]
+    tool = {"name": "f", "description": "F", "parameters": {"type": "object", "properties": {}}}
+    for path in sorted((data_dir / "chat_templates").glob("*.jinja")):
+        template = path.read_text()
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, bos_token="<s>", eos_token="</s>")
+        tokenizer.chat_template = template
+        tokenizer.add_tokens(sorted(set(re.findall(TAGS, template))), special_tokens=True)
+        tools = [{"type": "function", "function": tool}] if "tool_use" in path.name else None
+        batch = tokenize_chats([{"messages": chat, "tools": tools}], tokenizer)
+        assert audit(batch, tokenizer=tokenizer).findings == [], path.name
 
 
 def test_real_agent_runs_are_clean(tokenizer, data_dir):

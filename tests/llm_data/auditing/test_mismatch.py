@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -33,7 +34,7 @@ def run(request, tokenizer):
     else:
         tokenizer = tokenizer.train_new_from_iterator([inspect.getsource(json.decoder)], vocab_size=1000)
         model = tiny_model(tokenizer)
-    rollouts = sample(model, tokenizer, top_k=12, top_p=0.7, repetition_penalty=1.0)
+    rollouts = sample(model, tokenizer, top_k=12, top_p=0.7, min_new_tokens=24)
     logits = {"float32": rollouts.logits(), "bfloat16": rollouts.logits(in_bfloat16(model))}
     return SimpleNamespace(rollouts=rollouts, model=model, tokenizer=tokenizer, logits=logits)
 
@@ -55,6 +56,11 @@ def test_clean_rollouts_give_no_finding(run, precision):
     assert report.findings == []
     assert torch.equal(report.gap.isnan(), ~batch.tokens.mask)
     assert (report.gap.nan_to_num().abs().max() < 1e-3) == (precision == "float32")
+
+
+def test_the_usual_gap_between_two_engines_is_noise(run):
+    rng = random.Random(0)
+    assert not found(run, [[min(value + rng.gauss(0, 0.055), -1e-4) for value in row] for row in recorded(run)])
 
 
 def test_a_bfloat16_model_finds_nothing_in_float32_rollouts(run):
@@ -91,7 +97,8 @@ def test_a_stated_temperature_is_used_and_checked(run):
 def test_top_k_is_measured(run, precision):
     findings = found(run, recorded(run, precision, TopK(12)))
     assert findings.keys() == {"top_k_log_probs"}
-    assert findings["top_k_log_probs"].details["top_k"] == pytest.approx(12, abs=2)
+    # bfloat16 logits tie, and top-k keeps every word that ties with its last.
+    assert 12 - 1 <= findings["top_k_log_probs"].details["top_k"] <= 12 + (4 if precision == "bfloat16" else 0)
 
 
 @precisions
