@@ -60,7 +60,9 @@ def test_clean_rollouts_give_no_finding(run, precision):
 
 def test_the_usual_gap_between_two_engines_is_noise(run):
     rng = random.Random(0)
-    assert not found(run, [[min(value + rng.gauss(0, 0.055), -1e-4) for value in row] for row in recorded(run)])
+    assert not found(
+        run, [[min(value + rng.gauss(0, 0.055), -1e-4) for value in row] for row in recorded(run)]
+    )
 
 
 def test_a_bfloat16_model_finds_nothing_in_float32_rollouts(run):
@@ -98,7 +100,9 @@ def test_top_k_is_measured(run, precision):
     findings = found(run, recorded(run, precision, TopK(12)))
     assert findings.keys() == {"top_k_log_probs"}
     # bfloat16 logits tie, and top-k keeps every word that ties with its last.
-    assert 12 - 1 <= findings["top_k_log_probs"].details["top_k"] <= 12 + (4 if precision == "bfloat16" else 0)
+    assert (
+        12 - 1 <= findings["top_k_log_probs"].details["top_k"] <= 12 + (4 if precision == "bfloat16" else 0)
+    )
 
 
 @precisions
