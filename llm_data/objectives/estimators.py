@@ -7,7 +7,6 @@ targets, so they carry no gradient.
 
 from typing import TypedDict, Unpack
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,7 +44,7 @@ def gae(
     if not (0 <= gamma <= 1 and 0 <= lam <= 1):
         raise ValueError(f"gamma and lam must be in [0, 1]; got {gamma} and {lam}")
     dtype = torch.float64 if torch.float64 in (rewards.dtype, values.dtype) else torch.float32
-    rewards, values = rewards.detach().to(dtype), values.detach().to(dtype)
+    rewards, values = _constant(rewards, dtype), _constant(values, dtype)
     require_length("rewards", rewards, rewards.numel())
     require_length("values", values, rewards.numel())
     steps = _steps(values, offsets, layout)
@@ -72,6 +71,11 @@ def discounted_returns(
     return gae(rewards, torch.zeros_like(rewards), offsets, gamma, 1.0, **layout)[1]
 
 
+def _constant(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """``values`` with no gradient, as ``dtype``. Asking first is cheaper than an op that does nothing."""
+    return values.detach().to(dtype) if values.requires_grad or values.dtype != dtype else values
+
+
 def _steps(values: Tensor, offsets: Tensor | Trajectories, layout: Layout) -> Steps:
     if unknown := layout.keys() - Layout.__optional_keys__:
         raise TypeError(f"Unknown keywords {sorted(unknown)}: use mask, bootstrap, episode or segment")
@@ -80,7 +84,7 @@ def _steps(values: Tensor, offsets: Tensor | Trajectories, layout: Layout) -> St
         layout = Layout(mask=offsets.tokens.mask, episode=rows.episode_id, segment=rows.segment) | layout
         offsets = offsets.offsets
     total, device = values.shape[0], values.device
-    offsets = _checked_offsets(torch.as_tensor(offsets), total).to(device)
+    offsets = _checked_offsets(torch.as_tensor(offsets), total).to(device, torch.int64)
     count = offsets.shape[0] - 1
 
     def column(name: str, given: Tensor | None, default: Tensor, unit: str = "row") -> Tensor:
@@ -89,11 +93,13 @@ def _steps(values: Tensor, offsets: Tensor | Trajectories, layout: Layout) -> St
         given = torch.as_tensor(given).detach().to(default)
         return require_length(name, given, default.shape[0], unit)
 
-    mask = column("mask", layout.get("mask"), values.new_ones(total, dtype=torch.bool), "token")
-    bootstrap = column("bootstrap", layout.get("bootstrap"), values.new_zeros(count))
+    mask = column("mask", layout.get("mask"), torch.ones(total, dtype=torch.bool, device=device), "token")
+    bootstrap = column(
+        "bootstrap", layout.get("bootstrap"), torch.zeros(count, dtype=values.dtype, device=device)
+    )
     order = torch.arange(count, device=device)
     if layout.get("episode") is None:
-        return Steps(offsets, mask, order, mask.new_ones(count), bootstrap)
+        return Steps(offsets, mask, order, torch.ones(count, dtype=torch.bool, device=device), bootstrap)
     episode, segment = column("episode", layout.get("episode"), order), layout.get("segment")
     return Steps(offsets, mask, *_episode_order(episode, column("segment", segment, order)), bootstrap)
 
@@ -104,9 +110,9 @@ def _checked_offsets(offsets: Tensor, total: int) -> Tensor:
         raise ValueError(f"offsets must be B + 1 integers; got {offsets.dtype} {list(offsets.shape)}")
     if offsets.is_cpu:
         bounds = offsets.numpy()
-        if bounds[0] != 0 or bounds[-1] != total or np.any(bounds[1:] < bounds[:-1]):
+        if bounds[0] != 0 or bounds[-1] != total or (bounds[1:] < bounds[:-1]).any():
             raise ValueError(f"offsets must rise from 0 to the {total} rewards; got {bounds}")
-    return offsets.long()
+    return offsets
 
 
 def _episode_order(episode: Tensor, segment: Tensor) -> tuple[Tensor, Tensor]:

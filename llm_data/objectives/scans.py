@@ -34,8 +34,8 @@ def scan_on_cpu(
     rewards: Tensor, values: Tensor, steps: Steps, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:
     """Advantages and returns, in one pass that accumulates in float64."""
-    arrays = [tensor.contiguous().numpy() for tensor in (rewards, values, *steps)]
-    advantages, returns = _scan(arrays[0], arrays[1], tuple(arrays[2:]), float(gamma), float(lam))
+    layout = tuple(map(Tensor.numpy, steps))
+    advantages, returns = _scan(rewards.numpy(), values.numpy(), layout, float(gamma), float(lam))
     return torch.from_numpy(advantages), torch.from_numpy(returns)
 
 
@@ -50,7 +50,8 @@ def _scan(
         row = order[k]
         if ends[k]:
             advantage, following = 0.0, np.float64(bootstrap[row])
-        for i in range(offsets[row + 1] - 1, offsets[row] - 1, -1):
+        for token in range(offsets[row + 1] - 1, offsets[row] - 1, -1):
+            i = np.uint64(token)  # an unsigned index needs no check for wrapping around
             if mask[i]:
                 value = np.float64(values[i])
                 advantage = (rewards[i] + gamma * following - value) + decay * advantage
