@@ -41,7 +41,7 @@ def read_shapes(folder: Path) -> Shapes:
     files = sorted(folder.glob("*.safetensors"))
     if not files:
         raise FileNotFoundError(f"{folder} holds no .safetensors file. Write it with save_pretrained.")
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for file in files:
         try:
             with safetensors.safe_open(file, "pt") as tensors:
