@@ -4,7 +4,9 @@
 SmolLM2-135M. The padded batch is the model's own forward with logits for the replies only. The small model
 is a Llama of 2 layers and width 128. The agent runs are the first two in `LLM_DATA_TEST_DATA`, with a
 vocabulary of the words that they use, and are left out without it. The head is 4,096 tokens x 151,936 words
-at width 64, and its memory is what it adds to the peak of a process; full logits need 8 GB.
+at width 64, and its memory is what it adds to the peak of a process; full logits need 8 GB. The group and
+each head are timed by one call. torch's `linear_cross_entropy` gives a log-prob for each token, as ours does,
+in chunks of 128 tokens.
 """
 
 import json
@@ -96,12 +98,12 @@ def agent_row(data):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    runs = json.loads((data / "agent/gpt-4o-airline.json").read_text())[:2]
+    runs = json.loads((data / "agent/gpt-4o-airline.json").read_bytes())[:2]
     template = {"chat_template": (data / "chat_templates/qwen2_5.jinja").read_text()}
     episodes = tokenize_chats([run["traj"] for run in runs], tokenizer, template_options=template)
     used, episodes.tokens.ids = episodes.tokens.ids.unique(return_inverse=True)
     turns, model = one_row_per_turn(episodes), small_model(len(used))
-    times = interleave({"turns": scored(model, turns), "episodes": scored(model, episodes)}, rounds=1)
+    times = interleave({"turns": scored(model, turns), "episodes": scored(model, episodes)})
     note = f"{len(turns.tokens.ids) / len(episodes.tokens.ids):.1f}x the tokens"
     limit = {"limit_name": "one row per episode", "limit": times["episodes"]}
     return Row("agent runs as one row per turn, small model", "s", times["turns"], note=note, **limit)
@@ -152,6 +154,7 @@ def full_logits():
 
 def torch_head():
     hidden, weight, ids = head_inputs()
-    options = {"reduction": "none", "options": torch.nn.LinearCrossEntropyOptions()}
+    # At this shape torch's default chunk is one token, which reads the whole weight for each.
+    options = {"reduction": "none", "options": torch.nn.LinearCrossEntropyOptions(batch_chunk_size=128)}
     chunked = torch.nn.functional.linear_cross_entropy
     return lambda: torch.autograd.grad(chunked(hidden, weight, ids, **options).sum(), (hidden, weight))
