@@ -44,6 +44,8 @@ class Verdict:
     tree: bool
     squash: Squash | None
     """What follows the head, or None if the head cannot be chunked."""
+    positions: int | None = None
+    """How many positions the model has, if it looks them up in a table."""
 
 
 _verdicts: WeakKeyDictionary[nn.Module, tuple[Any, Verdict]] = WeakKeyDictionary()
@@ -97,7 +99,15 @@ def _probe(parts: Parts) -> tuple[Verdict, list[str]]:
         tree = True
     with _noting_failure(parts, complaints, "holds full logits"):
         squash = trial.fit_squash()
-    return Verdict(trial.logits.shape[-1], tree, squash), complaints
+    words = trial.logits.shape[-1]
+    return Verdict(words, tree, squash, _learned_positions(parts, words)), complaints
+
+
+def _learned_positions(parts: Parts, words: int) -> int | None:
+    """The config's limit, if a table of that size holds the model to it. A rotary model can run past it."""
+    limit: int | None = getattr(parts.core.config, "max_position_embeddings", None)
+    tables = (m for m in parts.modules if isinstance(m, nn.Embedding) and m.num_embeddings != words)
+    return limit if any(m.num_embeddings - getattr(m, "offset", 0) == limit for m in tables) else None
 
 
 @contextmanager

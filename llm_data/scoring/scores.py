@@ -15,7 +15,7 @@ from llm_data.scoring.forward import Parts
 from llm_data.scoring.head import Choices, Squash, chunked_head, linear_head
 from llm_data.scoring.layout import Layout, padded_layout, tree_layout
 from llm_data.scoring.probe import Verdict, verdict_on
-from llm_data.scoring.targets import Targets, targets_of
+from llm_data.scoring.targets import Targets, refuse_past, targets_of
 from llm_data.timing import stage
 
 
@@ -74,6 +74,7 @@ def _score(model: nn.Module, batch: Trajectories, entropy: bool, hidden: bool) -
     # A row's last masked token and all after it predict nothing that is scored, so they are not run.
     needed = torch.zeros_like(full_lengths).scatter_reduce_(0, targets.row, targets.position, "amax")
     lengths = full_lengths if hidden else needed
+    refuse_past(verdict.positions, lengths)
     ids = gather_spans(targets.ids, targets.offsets[:-1], lengths)
     lay_out = tree_layout if verdict.tree else padded_layout
     layout = lay_out(ids, lengths, rotary.reach_of(parts.rotaries, full_lengths))

@@ -47,6 +47,12 @@ def targets_of(batch: Trajectories, words: int) -> Targets:
     return Targets(ids, offsets, index, row, position, temperature)
 
 
+def refuse_past(positions: int | None, lengths: Tensor) -> None:
+    """Refuse a row that would run off the model's table of positions, which on a GPU is fatal."""
+    if positions is not None and (lengths > positions).any():
+        _refuse(lengths.argmax()[None], f"it needs {lengths.max()} positions, but the model has {positions}")
+
+
 def _refuse(rows: Tensor, reason: str) -> None:
     if len(rows):
         raise ValueError(f"Cannot score row {rows[0]}: {reason}")

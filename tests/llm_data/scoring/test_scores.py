@@ -106,6 +106,19 @@ def test_an_id_past_the_vocabulary_is_refused(model):
         score(model, replies([4, 5], [4, WORDS]))
 
 
+@pytest.mark.parametrize(("kind", "options"), [("gpt2", {}), ("opt", {"ffn_dim": 8})])
+def test_a_row_past_a_table_of_positions_is_refused(kind, options):
+    model = tiny_model(kind, max_position_embeddings=12, **options)
+    assert (score(model, replies([4] * 13)).log_probs[1:] < 0).all()  # the last token is not run
+    with pytest.raises(ValueError, match="row 1: it needs 13 positions, but the model has 12"):
+        score(model, replies([4, 5], [4] * 14))
+
+
+def test_a_rotary_model_runs_past_its_stated_positions():
+    model, batch = tiny_model(max_position_embeddings=12, vocab_size=12), replies([4, 5, 6] * 6)
+    torch.testing.assert_close(score(model, batch).log_probs, plain_scores(model, batch)[0])
+
+
 @pytest.mark.parametrize(
     ("kind", "options"), [("llama", {}), ("mistral", {"sliding_window": 2}), ("mamba", {})]
 )

@@ -142,9 +142,14 @@ def test_the_model_is_left_as_it_was_found():
 
 
 def test_the_model_is_left_as_it_was_found_after_an_error():
-    model = tiny_model("gpt2", max_position_embeddings=12)
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    model = tiny_model()
+    score(model, forest())
+    model.model.layers[1].register_forward_hook(run_out)
     before = snapshot(model)
-    with pytest.raises(IndexError):
+    with pytest.raises(torch.OutOfMemoryError):
         score(model, forest())
     assert snapshot(model) == before
 
