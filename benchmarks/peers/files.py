@@ -3,7 +3,7 @@
 Chats of four turns and about 190 tokens, in JSONL, with SmolLM2's tokenizer. `llm-replay import` runs in a
 warm process, so start-up does not flatter its scaling. Its peer loads the file with `datasets` and maps
 batched `apply_chat_template` over it, which gives ids but no masks. The Parquet batch is 2,048 rows of 512
-tokens; the peer starts from Python lists of the ids, masks and log-probs, and reads them back as tensors.
+tokens; the peer starts from the same table, already in Arrow, and reads it back as tensors.
 """
 
 import json
@@ -15,13 +15,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.peers.harness import Remote, Row, interleave, race
-from llm_data.files import read_trajectories, write_trajectories
+from llm_data.files import read_trajectories, to_arrow, write_trajectories
 from llm_data.record import Trajectories
 from llm_replay.cli import importing
 from llm_replay.cli.main import build_parser
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RECORDS = 512
+RECORDS = 256
 
 
 def write_chats(path, count, tokenizer):
@@ -36,8 +36,8 @@ def write_chats(path, count, tokenizer):
             print(json.dumps({"id": number, "messages": messages}), file=file)
 
 
-def importer(path):
-    args = build_parser().parse_args(["import", path, f"{path}.store", "--tokenizer", TOKENIZER, "--quiet"])
+def importer(path, saved):
+    args = build_parser().parse_args(["import", path, f"{path}.store", "--tokenizer", saved, "--quiet"])
     tokenizer = importing.load_tokenizer(args)
     importing.load_tokenizer = lambda _: tokenizer  # loading it is start-up
 
@@ -69,10 +69,12 @@ def import_rows(folder):
     small, large = folder / "small.jsonl", folder / "large.jsonl"
     write_chats(small, RECORDS, tokenizer)
     write_chats(large, 10 * RECORDS, tokenizer)
-    with Remote(importer, str(small)) as once, Remote(importer, str(large)) as tenfold:
+    saved = str(folder / "tokenizer")  # so that the two processes do not each ask the hub for it
+    tokenizer.save_pretrained(saved)
+    with Remote(importer, str(small), saved) as once, Remote(importer, str(large), saved) as tenfold:
         peers = {"datasets": datasets_importer(small, tokenizer)}
         yield race(f"import {RECORDS:,} chats", once, peers, seconds=0)
-        times = interleave({"once": once, "tenfold": tenfold}, seconds=0, rounds=2)
+        times = interleave({"once": once, "tenfold": tenfold}, seconds=0)
     yield Row("import 10x the chats: time", "x", times["tenfold"] / times["once"], note="at most 11")
     note = f"{once.peak_bytes / 2**20:.0f} MiB, then {tenfold.peak_bytes / 2**20:.0f} MiB"
     yield Row("import 10x the chats: peak memory", "x", tenfold.peak_bytes / once.peak_bytes, note=note)
@@ -85,14 +87,14 @@ def parquet_rows(folder):
     mask = torch.arange(total) % 512 >= 256
     ids, offsets = torch.randint(50_000, (total,)), torch.arange(2049) * 512
     batch = Trajectories.from_flat(ids, offsets, mask, -torch.rand(total) * mask)
-    lists = {name: rows for name, rows in batch.to_lists().items() if name in ("ids", "mask", "log_probs")}
+    table = datasets.Dataset(to_arrow(batch))
     ours, theirs = folder / "ours.parquet", folder / "theirs.parquet"
 
     def read_theirs():
         with tempfile.TemporaryDirectory() as cache:
             return datasets.Dataset.from_parquet(str(theirs), cache_dir=cache).with_format("torch")[:]
 
-    peers = {"datasets": lambda: datasets.Dataset.from_dict(lists).to_parquet(theirs)}
+    peers = {"datasets": lambda: table.to_parquet(theirs)}
     yield race("write Parquet", lambda: write_trajectories(batch, ours), peers, seconds=1)
     yield race("read Parquet", lambda: read_trajectories(ours), {"datasets": read_theirs}, seconds=1)
 
