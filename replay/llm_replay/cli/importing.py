@@ -27,6 +27,8 @@ from llm_replay.cli._outputs import (
 )
 
 _BATCH_RECORDS = 256
+# Whoever ends the output so expects a file, or forgot the output, and would be puzzled by a store.
+_UNWRITTEN = (".json", ".ndjson", ".csv", ".tsv", ".txt", ".gz")
 
 
 def add_parser(subparsers: Any) -> Any:
@@ -66,6 +68,8 @@ def run(args: argparse.Namespace) -> int:
     for source in args.sources:
         if not source.is_file():
             raise FileNotFoundError(f"{source} is not a file")
+    if not is_file_name(args.output) and args.output.suffix.lower() in _UNWRITTEN:
+        raise ValueError(f"the last path, {args.output}, must be a new store's folder, or end in {FORMATS}")
     tokenizer = load_tokenizer(args)
     batches = itertools.chain.from_iterable(_batches(source, args, tokenizer) for source in args.sources)
     if is_file_name(args.output):

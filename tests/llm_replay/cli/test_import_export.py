@@ -102,6 +102,7 @@ def test_a_bad_record_leaves_nothing_or_is_skipped_and_counted(tmp_path, named, 
     [
         ("import a.parquet store", "not an empty folder"),
         ("import a.jsonl new", "needs --tokenizer"),
+        ("import a.parquet b.csv", "must be a new store's folder"),
         ("import missing.csv new", "missing.csv is not a file"),
         ("export store a.parquet", "--force"),
         ("export store b.jsonl", "needs --tokenizer"),
