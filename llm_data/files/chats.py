@@ -71,11 +71,14 @@ class ChatReader:
             return self._file_records(self.source)
         if hasattr(self.source, "with_format"):
             return table_records(self.source.with_format(None))
+        if hasattr(self.source, "iterrows"):  # A pandas frame iterates over its columns' names.
+            frame: Any = self.source
+            return table_records(frame.astype(object).where(frame.notna(), None).to_dict("records"))
         return ((f"record {number}", as_json(record)) for number, record in enumerate(self.source, 1))
 
     def _file_records(self, path: Path) -> Records:
         try:
-            yield from file_records(path, self.encoding, self.form.fits)
+            yield from file_records(path, self.encoding, self.form.count_parts)
         except UnicodeDecodeError as error:
             context = error.object[max(error.start - 20, 0) : error.end + 20]
             raise ChatFileError(
@@ -101,13 +104,13 @@ def read_chats(
     pairs. All but a JSON array is streamed, so memory does not grow with the file.
 
     Args:
-        path: A JSON, JSONL, CSV or Parquet file, gzipped or not; or a ``datasets`` data set, or any
-            other iterable of records.
+        path: A JSON, JSONL, CSV or Parquet file, gzipped or not; or a ``datasets`` data set, a pandas
+            frame, or any other iterable of records.
         columns: Where the names are unusual, the column of each part, such as
             ``{"prompt": "task", "completion": "gold"}``. The parts are messages, system, history, prompt,
             input, completion, chosen, rejected and tools. None leaves a part's usual column in ``info``.
         skip_bad: Skip bad records and count them in the result's ``skipped``, instead of raising.
-        encoding: That of a text file which is neither UTF-8 nor marked as UTF-16 or UTF-32.
+        encoding: That of a text file which is not UTF-8 and has no byte-order mark.
 
     Raises:
         ChatFileError: While iterating, for a bad record or an unreadable file.

@@ -8,20 +8,24 @@ from typing import Any
 
 from llm_data.files.messages import Message, as_text, is_message, read_messages, read_tools, structured
 
-# The usual column names of each part, the likeliest first. Case and surrounding spaces are ignored.
+# Reward functions look these up, so they stay in `info` even when they also serve as the reply.
+_REFERENCES = ("solution", "answer", "ground_truth", "target", "targets")
+# These often hold something else, so they are a prompt only beside a reply.
+_DOUBTFUL_PROMPTS = ("inputs", "user", "human")
+# The usual column names of each part, the likeliest first, as `_plain` spells them.
 USUAL_COLUMNS = {
     "messages": ("messages", "conversations", "conversation", "traj", "trajectory", "dialogue", "chat"),
-    "system": ("system", "system_prompt"),
+    "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
-    "prompt": ("instruction", "prompt", "question", "problem", "query", "input"),
+    "prompt": ("instruction", "prompt", "question", "problem", "query", "input", *_DOUBTFUL_PROMPTS),
     "input": ("input", "context"),
-    "completion": ("completion", "output", "response", "solution", "answer", "ground_truth"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
+    "completion": ("completion", "output", "response", "reply", "assistant", *_REFERENCES),
+    "chosen": ("chosen", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "rejected_response", "response_rejected"),
     "tools": ("tools", "functions"),
 }
-# Reward functions look these up, so they stay in `info` even when they also serve as the reply.
-_REFERENCES = {"solution", "answer", "ground_truth"}
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_SPEAKER_ENTRY = re.compile(r"""["'](role|from)["']: *["'](system|user|human|assistant|gpt)["']""")
 _SPEAKER_LINE = re.compile(r"\n\n(Human|Assistant): ?")
 
 
@@ -57,11 +61,14 @@ class Form:
 
     def fits(self, names: list[str]) -> bool:
         """Whether a table with this header holds conversations."""
+        return self.count_parts(names) > 0
+
+    def count_parts(self, names: list[str]) -> int:
+        """How many parts of a conversation these columns hold. Zero if they do not make one."""
         try:
-            _locate(tuple(names), self._columns)
+            return len(_locate(tuple(names), self._columns))
         except ValueError:
-            return False
-        return True
+            return 0
 
     def read(self, record: Any) -> Chat:
         """The chat that ``record`` holds. A ValueError says why there is none."""
@@ -71,7 +78,11 @@ class Form:
             raise ValueError(f"expected an object or a list of messages, found {type(record).__name__}")
         # Tables fill the gaps of mixed records with null, or with NaN by way of pandas.
         filled = tuple(name for name, value in record.items() if value is not None and value == value)
-        found = _locate(filled, self._columns)
+        try:
+            found = _locate(filled, self._columns)
+        except ValueError as error:
+            empty = [name for name in record if name not in filled]
+            raise ValueError(f"{error}. It has no value in {empty}" if empty else str(error)) from None
         if _plain(reply := found.get("completion")) in _REFERENCES and _is_data(record[reply]):
             found = {part: name for part, name in found.items() if part != "completion"}
 
@@ -100,7 +111,7 @@ def _is_data(value: Any) -> bool:
 
 
 def _plain(name: Any) -> str:
-    return str(name).strip().lower()
+    return str(name).strip().lower().replace(" ", "_").replace("-", "_")
 
 
 @functools.lru_cache(maxsize=256)
@@ -123,6 +134,9 @@ def _locate(names: tuple[str, ...], columns: tuple[tuple[str, str | None], ...])
             found[part] = free.pop(hit)
     if ("chosen" in found) != ("rejected" in found):
         raise ValueError("a preference pair needs both 'chosen' and 'rejected'")
+    is_doubtful = "prompt" not in named and _plain(found.get("prompt")) in _DOUBTFUL_PROMPTS
+    if is_doubtful and "completion" not in found:
+        del found["prompt"]
     if not found.keys() & {"messages", "prompt", "chosen"}:
         raise ValueError(
             f"found no conversation in the columns {list(names)}; name its column with "
@@ -150,15 +164,13 @@ def _conversations(
     if prompt and not any(map(_says_something, prompt)):
         raise ValueError("the prompt is empty")
     opening = part("messages", read_messages) + part("history", _history) + prompt
-    system = part("system", as_text)
+    system = "".join(message["content"] for message in part("system", functools.partial(_turns, "system")))
 
     def ending_in(name: str) -> list[Message]:
         ending = part(name, _side if name != "completion" else functools.partial(_turns, "assistant"))
-        # Many preference sets repeat the prompt at the head of each side.
-        is_whole = bool(ending) and ending[0]["role"] in ("system", "user")
-        if name != "completion" and ending and not is_whole and not opening:
+        if name != "completion" and ending and not _opens(ending) and not opening:
             raise ValueError("the pair has no prompt, in a column or at the head of each side")
-        messages: list[Message] = ending if is_whole else [dict(message) for message in opening] + ending
+        messages: list[Message] = [dict(message) for message in _not_repeated(opening, ending)] + ending
         if system and messages and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         return messages
@@ -168,10 +180,28 @@ def _conversations(
     return ending_in("completion"), None
 
 
+def _opens(messages: list[Message]) -> bool:
+    return bool(messages) and messages[0]["role"] in ("system", "user")
+
+
+def _not_repeated(opening: list[Message], ending: list[Message]) -> list[Message]:
+    """What goes before ``ending``. Many preference sets repeat the prompt, or its end, in each side."""
+    if not opening or not _opens(ending):
+        return opening
+    if ending[0] in opening:
+        return opening[: opening.index(ending[0])]
+    is_next_turn = ending[0]["role"] == "user" and opening[-1]["role"] != "user"
+    return opening if is_next_turn else []
+
+
 def _turns(role: str, value: Any) -> list[Message]:
     """A column that holds either messages or the text of one message from ``role``."""
-    inner = structured(value) if isinstance(value, str) and value.startswith("[{") else value
-    if isinstance(inner, list) and inner and all(is_message(structured(item)) for item in inner):
+    inner = value
+    if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
+        inner = structured(value)
+        if isinstance(inner, str) and _SPEAKER_ENTRY.search(inner):
+            raise ValueError("it looks like a list of messages, but is cut short or is not valid JSON")
+    if isinstance(inner, list) and any(is_message(structured(item)) for item in inner):
         return read_messages(inner)
     return read_messages(value if is_message(value) else {"role": role, "content": _one_text(value)})
 

@@ -6,6 +6,7 @@ That form is OpenAI's, with two choices made: ``content`` is always a string, an
 
 import ast
 import json
+import re
 import reprlib
 from typing import Any
 
@@ -14,18 +15,31 @@ Message = dict[str, Any]
 _SPEAKERS = {
     "system": ("system",),
     "developer": ("developer",),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model", "ai", "function_call"),
-    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+    "user": ("user", "human", "prompter", "customer"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "chatbot", "model", "ai", "agent"),
+    "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
+_CALLERS = ("function_call", "tool_call")
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
+_ROLES |= dict.fromkeys(_CALLERS, "assistant")
 _CONTENT_KEYS = ("content", "value", "text")
-_CONSUMED_KEYS = {"role", "from", "tool_calls", "function_call", *_CONTENT_KEYS}
+_BODY_KEYS = {"tool_calls", "function_call", *_CONTENT_KEYS}
+_CONSUMED_KEYS = {"role", "from", *_BODY_KEYS}
+# `datasets` holds a list as a NumPy array, which prints with no commas between its objects.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")|\}\s+\{""")
 
 
 def is_message(value: Any) -> bool:
-    """Whether ``value`` is an object that names a speaker."""
-    return isinstance(value, dict) and ("role" in value or "from" in value)
+    """Whether ``value`` is a message, as opposed to a record or data that has a 'role' or a 'from'."""
+    if not isinstance(value, dict):
+        return False
+    if "role" in value and "content" in value:
+        return True
+    return _speaker(value) in _ROLES and not _BODY_KEYS.isdisjoint(value)
+
+
+def _speaker(raw: dict[str, Any]) -> str:
+    return str(raw.get("role") or raw.get("from")).strip().lower()
 
 
 def decoded(value: Any) -> Any:
@@ -44,7 +58,7 @@ def structured(value: Any) -> Any:
     value = decoded(value)
     if isinstance(value, str) and value.startswith(("[{'", "{'", "[['")):
         try:
-            return ast.literal_eval(value)
+            return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or "}, {", value))
         except (ValueError, SyntaxError, TypeError):
             return value
     return value
@@ -95,9 +109,9 @@ def _wrap_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 def _read_message(raw: Any) -> list[Message]:
     """One message, preceded by any tool results that it carries as parts of its content."""
-    if not is_message(raw):
+    if not isinstance(raw, dict) or not ("role" in raw or "from" in raw):
         raise ValueError(f"expected an object with a 'role' or a 'from', found {reprlib.repr(raw)}")
-    speaker = str(raw.get("role") or raw.get("from")).strip().lower()
+    speaker = _speaker(raw)
     if speaker not in _ROLES:
         raise ValueError(f"unknown role {speaker!r}; the roles are {', '.join(_SPEAKERS)}")
     calls = _read_calls(raw.get("tool_calls") or raw.get("function_call") or [])
@@ -107,7 +121,7 @@ def _read_message(raw: Any) -> list[Message]:
     content = next((raw[key] for key in _CONTENT_KEYS if raw.get(key) is not None), "")
     message = {"role": _ROLES[speaker], "content": "", **rest}
     results: list[Message] = []
-    if speaker == "function_call":
+    if speaker in _CALLERS:
         calls += _read_calls(content)
     elif message["role"] == "tool" and not isinstance(content, str) and not _are_parts(content):
         message["content"] = as_text(json.dumps(content, ensure_ascii=False))

@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from llm_data.extras import require
 from llm_data.files.messages import is_message
@@ -22,12 +22,16 @@ MAX_DEPTH = 100
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 _HEADER_SEARCH_LINES = 20
+_DELIMITERS = ",;\t|"
+_WRAPPERS = ("data", "examples", "records", "rows", "items")
 _NOT_SPACE = re.compile(r"\S")
 
 Records = Iterator[tuple[str, Any]]
+CountParts = Callable[[list[str]], int]
+"""How many parts of a conversation the columns with these names hold."""
 
 
-def file_records(path: Path, encoding: str | None, is_header: Callable[[list[str]], bool]) -> Records:
+def file_records(path: Path, encoding: str | None, parts: CountParts) -> Records:
     """Pairs of a place, such as "record 3 (line 4)", and the record there."""
     name = path.name.lower()
     opener: Callable[..., Any] = gzip.open if name.endswith(".gz") else open
@@ -41,11 +45,13 @@ def file_records(path: Path, encoding: str | None, is_header: Callable[[list[str
             "the name must end in .json, .jsonl, .ndjson, .csv, .tsv or .parquet, then maybe .gz"
         )
     with opener(path, "rb") as file:
-        encoding = encoding or json.detect_encoding(file.read(4))
-    with opener(path, "rt", encoding=encoding) as file:
-        yield from (
-            _csv_records(file, is_header) if suffix in (".csv", ".tsv") else _json_records(file, suffix)
-        )
+        marked = json.detect_encoding(file.read(4))
+    # A byte-order mark is surer than the caller, who may have given one encoding for several files.
+    with opener(path, "rt", encoding=encoding if encoding and marked == "utf-8" else marked) as file:
+        if suffix in (".csv", ".tsv"):
+            yield from _csv_records(file, parts)
+        else:
+            yield from _json_records(file, suffix, parts)
 
 
 def table_records(rows: Iterable[dict[str, Any]]) -> Records:
@@ -87,7 +93,8 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _parquet_rows(file: IO[bytes]) -> Iterator[dict[str, Any]]:
-    table = require("pyarrow.parquet", "files").ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    reader = require("pyarrow.parquet", "files").ParquetFile
+    table = reader(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
     for batch in table.iter_batches(batch_size=256):
         yield from batch.to_pylist()
 
@@ -102,18 +109,25 @@ def _lines(file: IO[str]) -> Iterator[str]:
         yield line
 
 
-def _json_records(file: IO[str], suffix: str) -> Records:
+def _json_records(file: IO[str], suffix: str, parts: CountParts) -> Records:
     """The first line decides, since many a .json file holds lines, and some .jsonl files an array."""
     starts = iter(lambda: file.readline(MAX_RECORD_SIZE), "")
     first = next((line.strip() for line in starts if not line.isspace()), "")
     file.seek(0)
-    in_lines = first[:1] + first[-1:] == "{}" if suffix == ".json" else first not in ("[", "{", "[{")
+    ends = first[:1] + first[-1:]
+    in_lines = ends == "{}" if suffix == ".json" else not (ends.endswith(("[", "{")) or ends == "[,")
     number = 0
     for line, value in _json_lines(file) if in_lines else _json_document(file):
+        if not number and suffix == ".json" and isinstance(value, dict) and not parts(list(value)):
+            value = next((value[key] for key in _WRAPPERS if _are_records(value.get(key))), value)
         is_array = isinstance(value, list) and not (value and is_message(value[0]))
         for record in value if is_array else [value]:
             number += 1
             yield f"record {number}{line}", record
+
+
+def _are_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and not is_message(value[0])
 
 
 def _json_lines(file: IO[str]) -> Records:
@@ -157,10 +171,10 @@ def _cause(error: json.JSONDecodeError) -> str:
     return f", near {before + after!r}: {error.msg}"
 
 
-def _csv_records(file: IO[str], is_header: Callable[[list[str]], bool]) -> Records:
+def _csv_records(file: IO[str], parts: CountParts) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_SIZE))
     head = list(itertools.islice(_lines(file), _HEADER_SEARCH_LINES))
-    above, delimiter = _find_header(head, is_header)
+    above, delimiter = _find_header(head, parts)
     # A space that leads a cell is part of its text, unless the header is typed with such spaces too.
     spaced = any(0 < line.count(delimiter) == line.count(delimiter + " ") for line in head[above : above + 1])
     file.seek(0)
@@ -172,8 +186,9 @@ def _csv_records(file: IO[str], is_header: Callable[[list[str]], bool]) -> Recor
     line, number = above + reader.line_num + 1, 0
     try:
         for cells in reader:
-            cleaned = [cell.strip() for cell in cells]
-            if any(cleaned) and cleaned != header:
+            # Files that were joined repeat the header, and any byte-order mark, which hides its first quote.
+            cleaned = [cell.strip().removeprefix("\ufeff").strip('"') for cell in cells]
+            if any(map(str.strip, cells)) and cleaned != header:
                 number += 1
                 yield f"record {number} (line {line})", _csv_record(header, cells, delimiter)
             line = above + reader.line_num + 1
@@ -181,19 +196,41 @@ def _csv_records(file: IO[str], is_header: Callable[[list[str]], bool]) -> Recor
         raise ValueError(f"the row at line {line} is not valid CSV ({error}); check its quotes") from None
 
 
-def _csv_record(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | ValueError:
+def _csv_record(header: list[str], cells: list[str], delimiter: str) -> dict[str, Any] | ValueError:
     if any(header[len(cells) :]) or any(cell.strip() for cell in cells[len(header) :]):
         hint = f"; quote text that holds a {delimiter!r} or a line break"
         return ValueError(f"it has {len(cells)} cells and the header has {len(header)}{hint}")
     named = enumerate(zip(header, cells, strict=False), 1)
-    return {name or f"column {i}": cell for i, (name, cell) in named if name or cell}
+    return {name or f"column {i}": cell or None for i, (name, cell) in named if name or cell}
 
 
-def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
+class _Header(NamedTuple):
+    """A line that could be the header, with what it counts under one delimiter."""
+
+    above: int
+    delimiter: str
+    names: int
+    cells: int
+    parts: int
+
+
+def _find_header(lines: list[str], parts: CountParts) -> tuple[int, str]:
     """The number of title lines above the header, and the delimiter under which it names a conversation."""
-    for above, line in enumerate(lines):
-        splits = {d: next(csv.reader([line], delimiter=d, skipinitialspace=True), []) for d in ",;\t|"}
-        if fitting := [d for d, names in splits.items() if is_header([name.strip() for name in names])]:
-            return above, max(fitting, key=lambda delimiter: len(splits[delimiter]))
-    # The first record's error then lists the columns, and says how to name them.
-    return 0, max(",;\t|", key="".join(lines[:1]).count)
+    candidates = []
+    for delimiter in _DELIMITERS:
+        widest = 0
+        for above, line in enumerate(lines):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [name for name in map(str.strip, cells) if name]
+            # A row of data may have a cell such as "question", but is no wider than its own header.
+            if (count := parts(names)) > 1 or (count and len(names) > widest):
+                candidates.append(_Header(above, delimiter, len(names), len(cells), count))
+            widest = max(widest, len(names))
+    if not candidates:
+        # The first record's error then lists the columns, and says how to name them.
+        return 0, max(_DELIMITERS, key="".join(lines[:1]).count)
+    candidates.sort(key=lambda header: (header.above, -header.names, -header.cells))
+    best = candidates[0]
+    if best.names == 1:  # A lone word, such as "Conversations", may be a title.
+        best = next((header for header in candidates if header.parts > 1), best)
+    return best.above, best.delimiter

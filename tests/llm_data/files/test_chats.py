@@ -33,6 +33,7 @@ def jsonl(rows):
 
 
 Q, A, BAD = say("user", "q"), say("assistant", "a"), say("assistant", "b")
+S = say("system", "s")
 ROWS = [{"prompt": 'Café, or "tea"?', "completion": "Tea.\nNo milk."}, {"prompt": "2+2", "completion": "4"}]
 CHATS = [[say("user", row["prompt"]), say("assistant", row["completion"])] for row in ROWS]
 CSV = 'prompt,completion\n"Café, or ""tea""?","Tea.\nNo milk."\n2+2,4\n'
@@ -86,6 +87,14 @@ def test_real_files_load_and_read_the_same_as_parquet(data_dir, tmp_path, name, 
         ({"Question ": "q", "answer": 18}, [Q, say("assistant", "18")], {"answer": 18}),
         ({"question": "q", "answer": ["a", "A"]}, [Q], {"answer": ["a", "A"]}),
         ({"prompt": "q", "completion": None}, [Q], {"completion": None}),
+        ({"System Prompt": "s", "User": "q", "Assistant": "a"}, [S, Q, A], {}),
+        ({"input": "q", "target": "a", "user": "u"}, [Q, A], {"target": "a", "user": "u"}),
+        ({"system": [{"type": "text", "text": "s"}], "messages": [Q]}, [S, Q], {}),
+        ({"prompt": json.dumps([S, Q], indent=1)}, [S, Q], {}),
+        ({"prompt": f"[{S}\n {Q}]"}, [S, Q], {}),
+        ({"prompt": [S], "completion": [Q, A]}, [S, Q, A], {}),
+        ({"prompt": [S, Q], "completion": [Q, A]}, [S, Q, A], {}),
+        ({"prompt": "q", "output": '[{"from": 1}]'}, [Q, say("assistant", '[{"from": 1}]')], {}),
         ({"prompt": '[{"a": 1}]'}, [say("user", '[{"a": 1}]')], {}),
         ({"messages": [say("user", [{"type": "text", "text": "q"}]), A]}, [Q, A], {}),
         (
@@ -104,6 +113,7 @@ def test_forms(record, messages, info):
     "record",
     [
         {"prompt": "q", "chosen": "a", "rejected": "b"},
+        {"prompt": "q", "chosen_response": "a", "rejected_response": "b"},
         {"prompt": [Q], "chosen": [A], "rejected": [BAD]},
         {"prompt": "q", "chosen": [Q, A], "rejected": [Q, BAD], "messages": [Q, A]},
         {"chosen": [Q, A], "rejected": [Q, BAD]},
@@ -124,6 +134,7 @@ def test_preference_pairs(record):
         say("assistant", None, tool_calls=[call("f", json.dumps('{"n": 1}'))]),
         say("assistant", None, function_call={"name": "f", "arguments": '{"n": 1}'}),
         say("assistant", [{"type": "tool_use", "name": "f", "input": {"n": 1}}]),
+        say("tool_call", '{"name": "f", "arguments": {"n": 1}}'),
         {"from": "function_call", "value": '{"name": "f", "arguments": {"n": 1}}'},
     ],
 )
@@ -159,6 +170,10 @@ def test_columns_name_the_parts():
         "array.jsonl": json.dumps(ROWS, indent=1).encode(),
         "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
         "windows.JSONL": ("\n" + jsonl(ROWS)).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
+        "one a line.jsonl": json.dumps(ROWS).replace("}, {", "},\n{").encode(),
+        "joined.csv": CSV.replace("2+2", '\ufeff"prompt",completion\n2+2').encode("utf-8-sig"),
+        "titled as a column.csv": ("Conversations,\n" + CSV).encode(),
         "powershell.jsonl": jsonl(ROWS).encode("utf-16"),
         "a.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
         "a.csv.gz": gzip.compress(CSV.encode("utf-8-sig")),
@@ -171,6 +186,26 @@ def test_columns_name_the_parts():
 def test_files_as_users_save_them(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
     assert [(chat.messages, chat.info) for chat in read_chats(tmp_path / name)] == [(c, {}) for c in CHATS]
+
+
+def test_a_record_with_a_role_is_not_a_message(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"role": "user", "prompt": "q"}] * 2))
+    assert [(c.messages, c.info) for c in read_chats(tmp_path / "a.json")] == [([Q], {"role": "user"})] * 2
+
+
+def test_an_empty_cell_is_no_reply(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\nq,\nq,a\n")
+    frame = pd.read_csv(tmp_path / "a.csv")
+    for source in tmp_path / "a.csv", frame, frame.convert_dtypes():
+        assert [chat.messages for chat in read_chats(source)] == [[Q], [Q, A]]
+
+
+def test_prompts_that_a_data_set_wrote_to_csv_are_messages(tmp_path):
+    prompts = [[S, Q], [S, say("user", "it's {a} {b}\n" * 9), say("user", '"{a} {b}\\')]]
+    data = datasets.Dataset.from_dict({"prompt": prompts})
+    data.to_csv(tmp_path / "a.csv")
+    for source in tmp_path / "a.csv", data.to_pandas():
+        assert [chat.messages for chat in read_chats(source)] == prompts
 
 
 def test_data_sets_and_what_they_write(tmp_path):
@@ -211,6 +246,8 @@ def test_any_text_survives_every_container(tmp_path_factory, pairs):
         ("7", "expected an object"),
         ('{"text": "q"}', r"no conversation in the columns \['text'\]"),
         ('{"instruction": "", "output": "a"}', "prompt is empty"),
+        ('{"user": "u", "text": "q"}', "no conversation"),
+        (json.dumps({"prompt": json.dumps([Q])[:-3]}), "cut short"),
         ('{"messages": []}', "conversation is empty"),
         ('{"messages": [{"role": "usr", "content": "q"}]}', "message 1: unknown role 'usr'"),
         ('{"messages": [{"role": "user", "body": "q"}]}', "no 'content'"),
@@ -240,6 +277,8 @@ def test_a_bad_record_is_named_or_skipped_and_counted(tmp_path, line, cause):
         ("a.csv", CSV.encode("cp1252"), "encoding='cp1252'"),
         ("a.csv", b"prompt,completion\nTea, or coffee?,Tea\n", "3 cells and the header has 2"),
         ("a.csv", b'prompt,completion\n"open,a\nq,a\n', "line 2 is not valid CSV"),
+        ("a.csv", b"text,kind\nHow?,question\nWhy?,other\n", "no conversation.*'text', 'kind'"),
+        ("a.csv", b"prompt,completion\n,a\n", "no value in .'prompt'"),
         ("a.csv", b"prompt,prompt\nq,a\n", "repeats"),
         ("a.json", b'[\n{"prompt": "q"},\n{"prom', "line 3, column 2"),
         ("a.jsonl", b"", "no records"),
@@ -254,8 +293,9 @@ def test_a_bad_file_is_named(tmp_path, name, data, cause):
         list(read_chats(tmp_path / name))
 
 
-def test_an_encoding_can_be_given(tmp_path):
-    (tmp_path / "a.csv").write_bytes(CSV.encode("cp1252"))
+@pytest.mark.parametrize("saved", ["cp1252", "utf-8-sig"])
+def test_an_encoding_can_be_given_and_a_byte_order_mark_wins(tmp_path, saved):
+    (tmp_path / "a.csv").write_bytes(CSV.encode(saved))
     assert [chat.messages for chat in read_chats(tmp_path / "a.csv", encoding="cp1252")] == CHATS
 
 
