@@ -143,16 +143,22 @@ def test_other_weights_are_named_unless_the_versions_say_so(run):
 @precisions
 def test_ids_that_were_not_the_sampled_ones_are_named_from_where_they_part(run, precision):
     replies, rows = list(run.rollouts.replies), recorded(run, precision)
-    for row in (0, 3):
+    long = [
+        (row, i)
+        for row in range(6)
+        for i in range(18, 7, -1)
+        if len(run.tokenizer.decode(replies[row][i])) > 3
+    ]
+    split = dict(list(dict(long).items())[:2])  # two rows, each with its first long word past the start
+    for row, at in split.items():
         reply = replies[row]
-        at = next(i for i in range(8, len(reply)) if len(run.tokenizer.decode(reply[i])) > 3)
         text = run.tokenizer.decode(reply[at])
         pieces = run.tokenizer.encode(text[:2]) + run.tokenizer.encode(text[2:])
         replies[row] = (reply[:at] + pieces + reply[at + 1 :])[: len(reply)]
     findings = found(run, rows, replies)
     assert findings.keys() == {"retokenised_text"}
-    assert findings["retokenised_text"].rows == [0, 3]
-    assert findings["retokenised_text"].tokens[-1][1] == len(run.rollouts.prompts[3]) + at
+    assert findings["retokenised_text"].rows == list(split)
+    assert findings["retokenised_text"].tokens[-1][1] == len(run.rollouts.prompts[row]) + at
 
 
 def test_the_model_exposes_a_single_filled_zero(run):
