@@ -8,8 +8,9 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -61,6 +62,9 @@ class Sampling:
             raise ValueError(f"top_p must be above 0 and at most 1 (off), got {self.top_p}")
         if isinstance(self.stop, str) or not all(self.stop):
             raise ValueError(f"stop must be a list of non-empty strings, got {self.stop!r}")
+        ids: object = () if self.stop_ids is None else self.stop_ids
+        if not isinstance(ids, Collection) or not all(isinstance(i, Integral) and int(i) >= 0 for i in ids):
+            raise ValueError(f"stop_ids must be a list of token ids (text goes in stop), got {ids!r}")
 
     @property
     def distribution(self) -> Distribution:
@@ -69,7 +73,7 @@ class Sampling:
     def stop_ids_for(self, tokenizer: Any) -> frozenset[int]:
         """``stop_ids``, or their default for this tokenizer."""
         if self.stop_ids is not None:
-            return frozenset(self.stop_ids)
+            return frozenset(map(int, self.stop_ids))
         stops = {tokenizer.eos_token_id} - {None}
         if getattr(tokenizer, "chat_template", None):  # Gemma's and Phi's turns do not end at their EOS.
             template = template_for(tokenizer, None, None)

@@ -2,8 +2,24 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_map_only
 
-from llm_envs.policies.transformers.linear import MAX_ROWS, linear, speed_up
+from llm_envs.policies.transformers.linear import MAX_ROWS, _launcher, linear, speed_up
+
+
+class Wrapper(torch.Tensor):
+    """Like a DTensor or a quantized tensor, it has no values at its own address."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner):
+        wrapper = cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        wrapper.inner = inner
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        return function(*tree_map_only(cls, lambda wrapper: wrapper.inner, args), **(kwargs or {}))
 
 
 @given(
@@ -34,3 +50,34 @@ def test_a_layer_gives_the_same_whether_or_not_the_kernel_serves_it(layer):
     expected = module(x)
     speed_up(module)
     torch.testing.assert_close(module(x), expected)
+
+
+@torch.inference_mode()
+def test_inputs_that_cannot_be_read_by_address_go_to_torch():
+    module, x = torch.nn.Linear(512, 256), torch.randn(5, 512)
+    expected = module(x)
+    speed_up(module)
+    torch.testing.assert_close(module(input=x), expected)
+    torch.testing.assert_close(module(x.to_sparse()), expected)
+    torch.testing.assert_close(module(Wrapper(x)), expected)
+    with torch.autocast("cpu"):
+        assert module(x).dtype == torch.bfloat16
+
+
+@torch.no_grad()
+def test_a_hook_may_swap_the_weight():
+    module, x = torch.nn.Linear(512, 256, bias=False), torch.randn(5, 512)
+    module.register_forward_pre_hook(lambda layer, _: setattr(layer.weight, "data", torch.zeros(256, 512)))
+    speed_up(module)
+    assert not module(x).any()
+
+
+@torch.no_grad()
+def test_a_freed_weight_is_an_error_and_not_a_crash():
+    if _launcher() is None:
+        pytest.skip("The kernel does not run on this machine")
+    module = torch.nn.Linear(512, 256)
+    speed_up(module)
+    module.weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="memory was freed"):
+        module(torch.randn(5, 512))

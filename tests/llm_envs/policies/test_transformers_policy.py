@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import copy
 import math
 
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm_data.record import Finish
+from llm_envs.collectors.loop import run
 from llm_envs.policies import Request, Sampling, TransformersPolicy
 from llm_envs.policies.transformers import packed
 from llm_envs.policies.transformers.engines import engine_for
@@ -16,6 +18,7 @@ from tests.llm_envs.policies.tiny import (
     FAMILIES,
     NO_TOKENIZER,
     assert_exact,
+    generate_all,
     plain_log_probs,
     replies,
     tiny_model,
@@ -73,6 +76,34 @@ def test_every_family_is_exact_over_two_turns_on_the_engine_meant_for_it(family)
             assert_exact(model, prompt, reply)
         prompts = [[*prompt, *reply.ids, 9, 8] for prompt, reply in zip(prompts, answers, strict=True)]
     assert engine_for(model).__name__ == ENGINES.get(family, "PackedEngine")
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 1e-4), (torch.bfloat16, 0.02)])
+def test_a_model_that_numbers_positions_by_its_pad_id_is_exact(dtype, atol):
+    model = tiny_model("camembert", is_decoder=True, initializer_range=0.02).to(dtype)
+    prompts = [SHORT, [5, model.config.pad_token_id, 7, 8]]
+    for prompt, reply in zip(prompts, replies(policy_of(model), prompts), strict=True):
+        assert_exact(model, prompt, reply, atol)
+
+
+def test_a_model_that_ignores_position_ids_is_not_packed_even_where_rounding_hides_it():
+    model = tiny_model("gpt2", initializer_range=0.02).bfloat16()
+    model.transformer.wpe.register_forward_pre_hook(lambda _, args: torch.arange(args[0].shape[1])[None])
+    assert engine_for(model) is not packed.PackedEngine
+
+
+def test_a_model_that_is_not_causal_is_refused():
+    with pytest.raises(ValueError, match="CamembertForCausalLM is not causal"):
+        replies(policy_of(tiny_model("camembert")), [SHORT])
+
+
+def test_the_callers_autocast_changes_no_sample(llama):
+    async def on_the_callers_thread():
+        await asyncio.sleep(0.05)
+        return await generate_all(policy_of(llama), [SHORT])
+
+    with torch.autocast("cpu"):
+        assert run(on_the_callers_thread()) == replies(policy_of(llama), [SHORT])
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
@@ -216,12 +247,29 @@ def test_weights_that_do_not_fit_change_nothing(llama, edit, message):
     assert_exact(llama, SHORT, replies(policy, [SHORT])[0])
 
 
-def test_a_lora_model_takes_the_fast_engine():
+def test_a_lora_model_takes_the_fast_engine_and_may_be_switched_off():
     peft = pytest.importorskip("peft")
     lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
     model = peft.get_peft_model(tiny_model(), lora).eval()
-    assert_exact(model, SHORT, replies(policy_of(model), [SHORT])[0])
+    policy = policy_of(model)
+    for state in (contextlib.nullcontext, model.disable_adapter, contextlib.nullcontext):
+        with state():
+            assert_exact(model, SHORT, replies(policy, [SHORT])[0])
     assert engine_for(model) is packed.PackedEngine
+
+
+def test_an_adapter_that_searches_its_input_is_exact():
+    peft = pytest.importorskip("peft")
+    options = {
+        "target_modules": "all-linear",
+        "init_lora_weights": False,
+        "alora_invocation_tokens": SHORT[3:5],
+    }
+    model = peft.get_peft_model(tiny_model(), peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
+    (reply,) = replies(policy_of(model), [SHORT])
+    with torch.no_grad():
+        logits = model(input_ids=torch.tensor([SHORT + reply.ids])).logits[0, len(SHORT) - 1 : -1]
+    assert reply.log_probs == pytest.approx(logits.log_softmax(-1)[range(5), reply.ids].tolist(), abs=1e-4)
 
 
 def test_bfloat16_takes_the_fast_engine():
@@ -289,5 +337,10 @@ def test_bad_arguments_are_refused(llama):
         policy_of(llama.model)
     with pytest.raises(ValueError, match="within the model's 256"):
         policy_of(llama, context_length=257)
+    with pytest.raises(TypeError, match="must be a Sampling"):
+        policy_of(llama, {"temperature": 1})
+    for stop_ids in (2, ["</s>"], [None], [-1]):
+        with pytest.raises(ValueError, match="stop_ids must be a list of token ids"):
+            Sampling(stop_ids=stop_ids)
     with pytest.raises(ValueError, match="max_batch_size=0"):
         policy_of(llama, max_batch_size=0)

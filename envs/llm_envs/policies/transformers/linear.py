@@ -20,7 +20,8 @@ _Arguments = ctypes.c_int64 * 8
 
 def speed_up(module: nn.Module) -> None:
     """Give ``module`` the faster forward pass, if it is a linear layer that the kernel can serve."""
-    if type(module) is not nn.Linear or "forward" in vars(module):
+    # A hook that runs first may put another weight in place, as offloading does.
+    if type(module) is not nn.Linear or "forward" in vars(module) or module._forward_pre_hooks:
         return
     weight = module.weight
     plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
@@ -30,15 +31,21 @@ def speed_up(module: nn.Module) -> None:
         vars(module)["forward"] = functools.partial(linear, weight.detach(), module.bias)
 
 
-def linear(weight: torch.Tensor, bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
+def linear(weight: torch.Tensor, bias: torch.Tensor | None, input: torch.Tensor) -> torch.Tensor:
     """``F.linear``, without gradients, for a weight that ``speed_up`` accepts."""
     outputs, inputs = weight.shape
-    rows = x.numel() // inputs
+    rows = input.numel() // inputs
     launch = _launcher()
-    fits = 0 < rows <= MAX_ROWS and x.shape[-1] == inputs and x.dtype == torch.float32 and x.is_cpu
+    # The kernel reads by address. A subclass or a sparse tensor may have no values there.
+    plain = type(input) is torch.Tensor and input.layout == torch.strided and input.is_cpu
+    fits = plain and 0 < rows <= MAX_ROWS and input.shape[-1] == inputs and input.dtype == torch.float32
     if launch is None or not fits or torch.is_autocast_enabled("cpu"):
-        return F.linear(x, weight, bias)
-    x = x.contiguous()
+        return F.linear(input, weight, bias)
+    if weight.untyped_storage().nbytes() < weight.nbytes:
+        raise RuntimeError(
+            "A weight's memory was freed. Give a sharded trainer a separate model for sampling"
+        )
+    x = input.contiguous()
     y = x.new_empty((*x.shape[:-1], outputs))
     threads = torch.get_num_threads()
     launch(

@@ -12,6 +12,8 @@ from torch import nn
 from llm_data.extras import require
 from llm_envs.policies.transformers.linear import speed_up
 
+_SWITCHES = ("_disable_adapters", "_active_adapter", "scaling")
+
 
 def mirror(model: Any, attention: str | None = None) -> Any:
     """The model's own tensors, in modules of our own that are in eval mode and may use other attention."""
@@ -56,7 +58,7 @@ def _copy_modules(model: nn.Module, copy_tensor: Callable[[Any], Any]) -> Any:
 
 
 def fingerprint(model: nn.Module) -> tuple[Any, ...]:
-    """Changes when the model is trained, loaded or moved.
+    """Changes when the model is trained, loaded or moved, or has its PEFT adapters switched.
 
     Version counters miss writes through ``.data`` and by some fused optimizers, so values are sampled too.
     """
@@ -64,4 +66,7 @@ def fingerprint(model: nn.Module) -> tuple[Any, ...]:
     device = parameters[0].device
     samples = [p.detach().flatten()[:: p.numel() // 7 + 1].to(device, torch.float32) for p in parameters]
     places = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
-    return places, torch.cat(samples).cpu().numpy().tobytes()
+    switches = [
+        repr(state[name]) for state in map(vars, model.modules()) for name in _SWITCHES if name in state
+    ]
+    return places, switches, torch.cat(samples).cpu().numpy().tobytes()

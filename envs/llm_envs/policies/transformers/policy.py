@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +57,10 @@ class TransformersPolicy:
         model = unwrap(model)
         if not hasattr(model, "generate") or model.config.is_encoder_decoder:
             raise TypeError(f"TransformersPolicy needs a causal language model, not {type(model).__name__}")
+        if not isinstance(sampling, Sampling | None):
+            raise TypeError(
+                f"sampling must be a Sampling, such as Sampling(temperature=0.7), got {sampling!r}"
+            )
         if max_batch_size < 1 or cache_tokens < 0:
             raise ValueError(f"Expected {max_batch_size=} to be positive and {cache_tokens=} not negative")
         self.tokenizer = tokenizer
@@ -65,6 +70,7 @@ class TransformersPolicy:
         self._max_batch_size, self._cache_tokens = max_batch_size, cache_tokens
         self._stop_ids = self.sampling.stop_ids_for(tokenizer)
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
+        self._source = weakref.ref(model)
         self._orders: dict[Sequence, _Order] = {}
         self._driver: asyncio.Task[None] | None = None
         # The lock guards what follows, and makes a weight update fall between two steps.
@@ -95,6 +101,13 @@ class TransformersPolicy:
         with self._lock:
             if not self._owns_model:
                 self._model, self._owns_model, self._engine = clone(self._model), True, None
+
+    def source_fingerprint(self) -> object:
+        """Changes when the model that the policy was made with is trained. None where that cannot be seen."""
+        model = self._source()
+        if model is None or any(type(p) is not torch.nn.Parameter or p.is_meta for p in model.parameters()):
+            return None
+        return fingerprint(model)
 
     @torch.inference_mode()
     def _load(self, weights: Weights, version: int) -> None:
@@ -136,7 +149,8 @@ class TransformersPolicy:
     @torch.inference_mode()
     def _step(self, running: dict[Sequence, _Order], was_idle: bool) -> dict[Sequence, Reply | Exception]:
         """Sample a token for each sequence, and return the replies that it ends."""
-        with self._lock:
+        # Autocast belongs to a thread, and steps run now on the trainer's and now on a worker.
+        with self._lock, torch.autocast(self._model.device.type, enabled=False):
             if was_idle and not self._owns_model:
                 self._notice_training()
             # A step that fails leaves its cache half written, so the engine is kept only on success.
