@@ -133,4 +133,5 @@ def run():
     times = interleave({"ours": instant, peer: torchrl(0 * delays)})
     turn, their_turn = (times[name] / delays.size for name in ("ours", peer))
     yield Row("a turn, tokenising included", "s", turn, peer, their_turn, note="TorchRL does not tokenise")
-    yield Row("a turn, tokenising aside", "s", turn * share_outside_tokenising(instant), peer, their_turn)
+    own = turn * share_outside_tokenising(instant)
+    yield Row("a turn, tokenising aside", "s", own, peer, their_turn, note="Less the template and tokenizer")

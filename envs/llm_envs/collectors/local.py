@@ -1,5 +1,6 @@
 """Collecting in this process."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Unpack
 
@@ -29,6 +30,28 @@ class LocalPlayer:
         """The policy is the caller's, and may serve another collector."""
 
 
+class _Reminder:
+    """Warns of a loop that trains and never calls ``update_weights``. It watches until the first update."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._version = policy, policy.version
+        self._look = getattr(policy, "source_fingerprint", None)
+        self._seen: object = None
+
+    def check(self) -> None:
+        if self._look is None or self._policy.version != self._version:
+            return
+        before, self._seen = self._seen, self._look()
+        if before is not None and before != self._seen:
+            self._look = None
+            warnings.warn(
+                "The model has changed since the last batch, but update_weights was never called. Tokens "
+                "keep their old version, and with max_lag above 0 the old weights go on sampling. "
+                "Call collector.update_weights(model) after each optimizer step.",
+                stacklevel=3,
+            )
+
+
 class Collector(BaseCollector):
     """Plays the environment's prompts against the policy, and yields batches of whole, scored groups.
 
@@ -47,9 +70,20 @@ class Collector(BaseCollector):
         device: torch.device | str | None = None,
         **settings: Unpack[Settings],
     ) -> None:
+        if not isinstance(env, Env):
+            raise TypeError(f"env must be an environment, such as ChatEnv(prompts), not {type(env).__name__}")
+        if not hasattr(policy, "update_weights"):
+            raise TypeError(
+                f"Expected a policy like TransformersPolicy(model, tokenizer), not {type(policy).__name__}"
+            )
         super().__init__(LocalPlayer(env, policy), len(env), Schedule(**settings), device, policy.version)
         if self.schedule.max_lag:
             policy.snapshot()
+        self._reminder = _Reminder(policy)
+
+    def __next__(self) -> Trajectories:
+        self._reminder.check()
+        return super().__next__()
 
 
 def evaluate(

@@ -1,6 +1,7 @@
 """What a run plays, in what order and with which seeds: a pure function of the group's number."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypedDict
@@ -61,6 +62,10 @@ class Schedule:
                 raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
         if not isinstance(self.seed, int | np.integer):
             raise ValueError(f"seed must be an integer, got {self.seed!r}")
+        if self.keep is not None and (not callable(self.keep) or inspect.iscoroutinefunction(self.keep)):
+            raise ValueError(
+                f"keep must be a sync function of a group, like rewards_differ, got {self.keep!r}"
+            )
 
     def job(self, number: int, prompts: int) -> Job:
         """The run's group ``number``, counting from 0, in an environment of ``prompts`` prompts."""

@@ -3,6 +3,7 @@ import itertools
 import signal
 import threading
 import time
+import warnings
 
 import pytest
 import torch
@@ -179,7 +180,17 @@ def test_a_closed_collector_says_so(policy):
         next(collector)
 
 
-@pytest.mark.parametrize("setting", [{"group_size": 0}, {"max_lag": -1}, {"epochs": 1.5}, {"seed": None}])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"group_size": 0},
+        {"max_lag": -1},
+        {"epochs": 1.5},
+        {"seed": None},
+        {"keep": True},
+        {"keep": asyncio.sleep},
+    ],
+)
 def test_a_bad_setting_is_named(policy, setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         Collector(numbered_env(2), policy, **setting)
@@ -210,6 +221,35 @@ def test_every_token_has_the_log_prob_of_the_weights_that_its_version_names(toke
             optimizer.step()
             optimizer.zero_grad()
             collector.update_weights(model)
+
+
+def test_prompts_or_a_model_in_the_wrong_place_are_named(policy):
+    with pytest.raises(TypeError, match=r"ChatEnv\(prompts\), not list"):
+        Collector(["a"], policy)
+    with pytest.raises(TypeError, match="not LlamaForCausalLM"):
+        Collector(numbered_env(2), tiny_model())
+
+
+@pytest.mark.parametrize("max_lag", [0, 1])
+@pytest.mark.parametrize(("trains", "updates"), [(True, False), (True, True), (False, False)])
+def test_only_training_with_no_update_is_warned_of_and_only_once(tokenizer, max_lag, trains, updates):
+    model, env = tiny_model(vocab_size=len(tokenizer), hidden_size=16), numbered_env(3)
+    policy, greedy = (
+        TransformersPolicy(model, tokenizer, Sampling(max_new_tokens=1, temperature=t)) for t in (1, 0)
+    )
+    collector = Collector(env, policy, group_size=1, groups_per_batch=1, epochs=1, max_lag=max_lag)
+    with collector, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in collector:
+            if trains:
+                model.model.norm.weight.data.mul_(1.1)
+            if updates:
+                collector.update_weights(model)
+            held_out = evaluate(env, greedy, groups_per_batch=2)
+            expected = score(model, held_out).log_probs
+            torch.testing.assert_close(held_out.tokens.log_probs, expected, atol=1e-4, rtol=0)
+    reminders = [warning for warning in caught if "update_weights" in str(warning.message)]
+    assert [warning.filename for warning in reminders] == [__file__] * (trains and not updates)
 
 
 def test_the_timer_sees_the_collectors_stages_and_who_waits(policy):
