@@ -1,8 +1,8 @@
 """The viewer
 
 A memmap store of 100,000 episodes (groups of 8; 100 prompt tokens and 60 sampled; 100 versions). Writing
-covers opening the store, the audit and the text, with the tokenizer loaded. Opening is until headless Chromium
-has drawn the page, and is measured where Chromium is installed.
+covers opening the store, the audit and the text, with the tokenizer loaded. Opening is until headless
+Chromium has drawn the page, and is measured where Chromium is installed.
 """
 
 import shutil
