@@ -54,7 +54,8 @@ def micro_batches(
     order, bounds, partition = _sets_of(batch, max_tokens, together, share_prefixes).in_order()
     runs, totals = partition.cheapest(max_tokens), totals_of(batch)
     if shard is None and dist.is_available() and dist.is_initialized():
-        totals = summed_over_ranks(totals, process_group)
+        if totals["ranks"] == 1:  # a piece that is cut again has counted the other ranks already
+            totals = summed_over_ranks(totals, process_group)
         count = _most_on_any_rank(len(runs), process_group)
         runs = runs if count == len(runs) else partition.even(max_tokens, count)
     elif ranks > 1:

@@ -82,14 +82,18 @@ def test_a_loss_that_needs_rows_together_refuses_them_apart(name, advice):
         gradient(Bigram(), name, episodes(0, groups=6, size=2).micro_batches(10))
 
 
+def cuts_on_a_rank(batch, name, rank):
+    """This rank's own rows; its share of a common batch; and its own rows, cut and cut again."""
+    own = batch[(batch.rows.group_id == 0) == (rank == 0)]  # one group against five
+    twice = [piece for part in own.micro_batches(100, together="group") for piece in cut(part, name)]
+    return cut(own, name), cut(batch, name, shard=(rank, 2)), twice
+
+
 def on_a_rank(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     batch, model = episodes(0, groups=6, size=2), torch.nn.parallel.DistributedDataParallel(Bigram())
-    own = batch[(batch.rows.group_id == 0) == (rank == 0)]  # one group against five
     grads = {
-        name: [
-            gradient(model, name, pieces)[0] for pieces in (cut(own, name), cut(batch, name, shard=(rank, 2)))
-        ]
+        name: [gradient(model, name, pieces)[0] for pieces in cuts_on_a_rank(batch, name, rank)]
         for name in LOSSES
     }
     torch.save(grads, folder / f"{rank}.pt")
@@ -102,7 +106,7 @@ def test_two_ranks_with_unequal_tokens_give_the_whole_batchs_gradient(tmp_path):
         whole = gradient(Bigram(), name, [episodes(0, groups=6, size=2)])[0]
         for rank in range(2):
             torch.testing.assert_close(
-                torch.load(tmp_path / f"{rank}.pt")[name], [whole] * 2, rtol=1e-4, atol=1e-7
+                torch.load(tmp_path / f"{rank}.pt")[name], [whole] * 3, rtol=1e-4, atol=1e-7
             )
 
 
