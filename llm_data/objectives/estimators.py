@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from llm_data.kernels.ragged import row_index
-from llm_data.objectives.grouping import draws, leaders, set_sum
+from llm_data.objectives.grouping import drawn_episodes, draws, set_sum
 from llm_data.objectives.refusals import refuse_rows, require_length
 from llm_data.objectives.scans import Steps, scan_on_cpu, scan_on_device
 from llm_data.record import Trajectories
@@ -145,7 +145,7 @@ def token_rewards(batch: Trajectories) -> Tensor:
     turn_row = row_index(batch.turn_offsets, turns.reward.shape[0])
     turn_last = latest[starts[turn_row] + turns.stop]
     turn_last = torch.where(turn_last >= starts[turn_row], turn_last, before[turn_row])
-    episode = leaders(rows.episode_id)
+    episode = drawn_episodes(batch)
     scored = (~rows.reward.isnan()).long().index_add(0, turn_row, (~turns.reward.isnan()).long())
     refuse_rows(
         (row_last >= 0) & (set_sum(scored, episode) == 0),

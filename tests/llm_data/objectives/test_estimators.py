@@ -134,6 +134,8 @@ def test_a_turns_reward_credits_the_step_before_its_end_even_in_an_earlier_row()
         turn_offsets=[0, 2, 4],
     )
     assert token_rewards(batch).tolist() == [0, 0, 7, 0, 0, 0, 93, 0]
+    drawn_twice = batch[torch.tensor([0, 1, 0, 1])]
+    assert token_rewards(drawn_twice).tolist() == [0, 0, 7, 0, 0, 0, 93, 0] * 2
     batch.rows.reward = math.nan
     assert token_rewards(batch).tolist() == [0, 0, 7, 0, 0, 0, 8, 0]
 
