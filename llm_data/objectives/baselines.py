@@ -59,11 +59,12 @@ def whiten(values: Tensor, mask: Tensor | None = None, *, centre: bool = True, e
     Whiten a whole batch, before it is cut. ``centre=False`` scales about the mean and keeps it.
     """
     values = values.to(torch.promote_types(values.dtype, torch.float32))
-    if mask is None:
-        mask = torch.ones_like(values, dtype=torch.bool)
+    mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask.bool()
     require_length("values", values, mask.shape[0], "entry of the mask")
     count = mask.sum()
     mean = torch.where(mask, values, 0.0).sum() / count.clamp(min=1)
     centred = torch.where(mask, values - mean, 0.0)
+    # Take out what the mean was rounded by, which for equal values would be all that is scaled up.
+    centred = torch.where(mask, centred - centred.sum() / count.clamp(min=1), 0.0)
     white = centred * (centred.square().sum() / (count - 1).clamp(min=1) + eps).rsqrt()
     return white if centre else torch.where(mask, white + mean, 0.0)

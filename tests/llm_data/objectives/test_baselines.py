@@ -84,3 +84,14 @@ def test_whitening_reads_only_the_mask():
     torch.testing.assert_close(whiten(values, mask, centre=False), (expected + 4).nan_to_num())
     assert whiten(values, torch.zeros_like(mask)).tolist() == [0] * 4
     assert whiten(torch.tensor([2.0])).tolist() == [0]
+
+
+@pytest.mark.parametrize("value", [0.1, 3.1, 1000.1])
+@pytest.mark.parametrize("count", [7, 1000])
+def test_equal_values_whiten_to_exactly_zero(value, count):
+    assert not whiten(torch.full((count,), value)).any()
+
+
+def test_whiten_takes_a_mask_of_zeros_and_ones():
+    white = whiten(torch.tensor([9.0, 1, 2, 3]), torch.tensor([0, 1, 1, 1]))
+    assert white.tolist() == pytest.approx([0, -1, 0, 1])
