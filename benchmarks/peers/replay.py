@@ -3,7 +3,8 @@
 One thread. *Ragged* is 8,192 rows of lognormal length (mean 675, at most 4,096), sampled as a packed batch;
 TorchRL takes the fastest of its three routes and returns ids, mask and log-probs, where we return the whole
 record. *Fixed* is 10,000 rows of 5 floats and 3x32x32 bytes, beside TorchRL's storage of the same name. Our
-memmap storage checksums every row that it writes or reads. The limit is one plain copy of as many bytes.
+memmap storage checksums every row that it writes, and every row that it reads unless that passed in the last
+10 seconds, as most here have. The limit is one plain copy of as many bytes.
 """
 
 import functools

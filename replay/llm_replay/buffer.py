@@ -3,11 +3,10 @@
 import contextlib
 import math
 import os
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from llm_replay.arguments import integers, positions_of, whole_number
 from llm_replay.disk import checkpoint
 from llm_replay.encoding.index import Ints
 from llm_replay.encoding.schema import Batch
-from llm_replay.errors import NotEnoughRows
+from llm_replay.errors import NO_COPIES, NotEnoughRows
 from llm_replay.limiter import RateLimiter
 from llm_replay.prefetch import Prefetcher
 from llm_replay.samplers.base import Pick, Request, Sampler
@@ -28,6 +27,7 @@ from llm_replay.samplers.uniform import GroupSampler, UniformSampler
 from llm_replay.storages.base import Storage
 from llm_replay.storages.memmap import LazyMemmapStorage
 
+_MAX_VERSION = 2**31 - 1
 _POLL_SECONDS = 0.05
 """A writer in another process cannot wake a reader that waits."""
 
@@ -68,15 +68,24 @@ class ReplayBuffer:
                 f"ReplayBuffer takes a storage and then a sampler, not {storage!r} and {sampler!r}"
             )
         self.batch_size = whole_number("batch_size", batch_size)
-        self._lock, self._is_closed = threading.Condition(), False
+        if limiter and limiter.min_size > (storage.max_size or limiter.min_size):
+            raise ValueError(
+                f"The limiter's min_size of {limiter.min_size} can never be reached in {storage}"
+            )
+        self._lock = storage.lock
         depth = whole_number("prefetch", prefetch, least=0)
         self._prefetcher = Prefetcher(storage, self.sampler, self._lock, depth) if depth else None
-        if storage.shelf.schema:
-            self.sampler.check_schema(storage.shelf.schema)
-        self.sampler.bind(seed)
-        self.sampler.sync(storage.shelf)
-        if limiter:
-            limiter.start(storage.shelf.index.head)
+        with self._lock:
+            if storage.is_closed:
+                raise ValueError(
+                    "This storage was closed with its buffer. Make a new one, or open its store."
+                )
+            if storage.shelf.schema:
+                self.sampler.check_schema(storage.shelf.schema)
+            self.sampler.bind(seed)
+            self.sampler.sync(storage.shelf)
+            if limiter:
+                limiter.start(storage.shelf.index.head)
 
     @classmethod
     def open(
@@ -101,6 +110,8 @@ class ReplayBuffer:
         ``version`` is the policy version of rows whose tokens carry none, such as a TensorDict's.
         """
         version, deadline = whole_number("version", version, least=0), _deadline(timeout)
+        if version is not None and version > _MAX_VERSION:
+            raise ValueError(f"version must be at most {_MAX_VERSION:,}, not {version:,}")
         with self._lock:
             while self._check_open() and self.limiter and not self.limiter.may_write():
                 self._wait("producer", deadline, "The consumer has not caught up")
@@ -167,7 +178,7 @@ class ReplayBuffer:
                 return
             yield batch
             with self._lock:
-                if self._is_closed or self.sampler.start_epoch(request):
+                if self.storage.is_closed or self.sampler.start_epoch(request):
                     return
 
     def __iter__(self) -> Iterator[Batch]:
@@ -285,6 +296,9 @@ class ReplayBuffer:
 
     # Checkpoints and closing
 
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(NO_COPIES)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the rows and the sampler's state to a folder, atomically, over any checkpoint there."""
         with self._lock, stage("buffer"):
@@ -315,7 +329,6 @@ class ReplayBuffer:
     def close(self) -> None:
         """Let go of memory, files and the writer's lock. Threads that are waiting get a ValueError."""
         with self._lock:
-            self._is_closed = True
             if self._prefetcher:
                 self._prefetcher.forget()
             self.storage.close()
@@ -330,7 +343,7 @@ class ReplayBuffer:
         self.close()
 
     def _check_open(self) -> bool:
-        if self._is_closed:
+        if self.storage.is_closed:
             raise _Closed("This buffer is closed")
         return True
 

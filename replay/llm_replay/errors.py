@@ -2,6 +2,11 @@
 
 from pathlib import Path
 
+NO_COPIES = (
+    "A buffer and its rows cannot be pickled or copied. Use save and load, "
+    "or read a store from another process with ReplayBuffer.open(path, readonly=True)."
+)
+
 
 class NotEnoughRows(ValueError):
     """The buffer holds too few eligible rows or groups for the batch that was asked for."""

@@ -46,6 +46,7 @@ class Prefetcher:
         """One batch for each hold of the lock. An error is left for the real draw to meet and raise."""
         with self._lock:
             self._is_scheduled = False
+            self._sampler.sync(self._storage.shelf)
             picks = {self._tag(pick): pick for pick in self._upcoming()}
             self._ready = {tag: batch for tag, batch in self._ready.items() if tag in picks}
             if tag := next((tag for tag in picks if tag not in self._ready), None):

@@ -49,9 +49,7 @@ def save(shelf: Shelf, capacity: Body, state: State, folder: Path) -> None:
     """Write a checkpoint. One that is already in ``folder`` stays whole until the new one replaces it."""
     folder.mkdir(parents=True, exist_ok=True)
     with _replacing(folder):
-        specs = (
-            _link_segments(shelf, folder) if isinstance(shelf, StoreReader) else _write_segment(shelf, folder)
-        )
+        specs = _save_rows(shelf, folder)
         body = replace(capacity, state=_write_state(state, folder, shelf.index.tail))
         _publish(shelf, body, specs, folder)
         files.sync(folder.parent)
@@ -61,6 +59,7 @@ def read(folder: Path) -> tuple[StoreReader, State]:
     reader = StoreReader(folder)
     saved = reader.manifest.body.state
     if saved is None:
+        reader.close()
         raise ValueError(f"{folder} is a store, not a checkpoint. Continue it with ReplayBuffer.open(path).")
     return reader, read_state(folder, saved)
 
@@ -99,6 +98,18 @@ def _replacing(folder: Path) -> Iterator[None]:
         with contextlib.suppress(DamagedStore):
             remove_unlisted(folder, read_manifest(folder) if (folder / MANIFEST).exists() else None)
         lock.release()
+
+
+def _save_rows(shelf: Shelf, folder: Path) -> list[SegmentSpec]:
+    if isinstance(shelf, StoreReader):
+        shelf.check_files()
+        with contextlib.suppress(FileNotFoundError):  # A reader still maps files that the writer has deleted.
+            specs = _link_segments(shelf, folder)
+            # If a power cut took the store back to an older commit, its next writer would cut these files.
+            files.sync(shelf.folder / MANIFEST)
+            files.sync(shelf.folder)
+            return specs
+    return _write_segment(shelf, folder)
 
 
 def _publish(shelf: Shelf, body: Body, specs: list[SegmentSpec], folder: Path) -> None:

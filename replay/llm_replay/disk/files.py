@@ -5,6 +5,7 @@ import ctypes
 import functools
 import mmap
 import os
+import time
 import weakref
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from typing import Any
 import filelock
 
 from llm_replay.errors import StoreLocked
+
+_TICK_NS = 20_000_000
+"""Many systems stamp files from a coarse clock, so two writes this close can leave the same time."""
 
 
 def write_at(descriptor: int, data: Any, offset: int) -> None:
@@ -68,10 +72,11 @@ class Mapping:
             cleanup.callback(_libc().munmap, self.address, size)
             self.close = weakref.finalize(self, cleanup.pop_all().close)
             self.close.atexit = False  # A daemon thread may still be reading.
-        self._modified = 0
+        self._modified: int | None = None
 
     def look(self) -> tuple[int, bool]:
-        """The file's size, and whether anyone has written to it since the last look."""
-        status = os.fstat(self._descriptor)
-        last, self._modified = self._modified, status.st_mtime_ns
-        return status.st_size, last != self._modified
+        """The file's size, and whether anyone may have written to it since the last look."""
+        now, status = time.time_ns(), os.fstat(self._descriptor)
+        last, modified = self._modified, status.st_mtime_ns
+        self._modified = modified if abs(now - modified) > _TICK_NS else None
+        return status.st_size, last != modified

@@ -45,7 +45,7 @@ class StoreReader(Shelf):
         from llm_replay.kernels.checksum import first_damaged
 
         assert self.schema is not None
-        self._check_files()
+        self.check_files()
         index, records = self.index, self.index.records(keys)
         key = first_damaged(*records, index.checked, index.head, self.schema.has_tokens)
         if key >= 0:
@@ -80,7 +80,7 @@ class StoreReader(Shelf):
             self.index.add(segment.stop_key, entries, entries["offset"] + mapping.address, head, version)
             segment.advance(entries, spec.extent.size)
         self.segments, self.manifest = opened, manifest
-        self._check_files()
+        self.check_files()
 
     def _map(self, spec: SegmentSpec) -> tuple[Segment, Mapping]:
         segment = Segment(self.folder, spec)
@@ -91,7 +91,7 @@ class StoreReader(Shelf):
         while self.segments:
             self.segments.popitem()[1][1].close()
 
-    def _check_files(self) -> None:
+    def check_files(self) -> None:
         """Raise if a file is cut short, since touching a mapped page past its end would kill the process.
 
         Rows are checked anew once their file is written to, and in any case after a while: by then they may
@@ -103,8 +103,7 @@ class StoreReader(Shelf):
         for segment, mapping in self.segments.values():
             size, is_modified = mapping.look()
             if is_modified:
-                index.checked[max(segment.spec.first_key - index.head, 0) : segment.stop_key - index.head] = (
-                    False
-                )
+                first = max(segment.spec.first_key - index.head, 0)
+                index.checked[first : segment.stop_key - index.head] = False
             if size < segment.spec.extent.size:
                 raise damaged(segment.data_file, f"it has {size} of its {segment.spec.extent.size} bytes")

@@ -38,8 +38,9 @@ class StoreWriter(StoreReader):
         try:
             super().__init__(folder)
             self._tidy()
-            for file in folder.iterdir() if durable else ():  # An earlier writer may not have been durable.
-                files.sync(file)
+            if durable:  # An earlier writer may not have been.
+                for path in (*folder.iterdir(), folder):
+                    files.sync(path)
         except BaseException:
             lock.release()
             raise
@@ -99,7 +100,7 @@ class StoreWriter(StoreReader):
     def _commit(self, schema: Schema, chunk: Chunk, first_key: int, head: int) -> None:
         body = self.manifest.body
         segment, mapping = self._segment_for(schema, chunk, first_key)
-        self._check_files()
+        self.check_files()
         segment.append(chunk, schema.has_tokens, self.durable)
         commit = Commit(head, max(self.index.version, chunk.newest), segment.spec.extent)
         if segment.spec.name in self.segments:
@@ -115,8 +116,6 @@ class StoreWriter(StoreReader):
         self.index.add(
             first_key, chunk.entries, chunk.entries["offset"] + mapping.address, head, commit.version
         )
-        mapping.look()  # That write was our own.
-        self.index.checked[-len(chunk.entries) :] = True
         self._delete_evicted(head)
 
     def _delete_evicted(self, head: int) -> None:

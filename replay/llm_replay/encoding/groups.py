@@ -34,9 +34,11 @@ def encode_groups(schema: Schema, tensors: Tensors, rows: int) -> tuple[Chunk, I
 def _leaders(tensors: Tensors) -> Ints:
     """For each row, the first row of its group. With no group id, an episode is a group of its own."""
     group, episode = tensors["rows.group_id"].numpy(), tensors["rows.episode_id"].numpy()
-    labels = np.where(group >= 0, group, ~episode)
+    leaders, known = np.arange(len(group)), np.flatnonzero((group >= 0) | (episode >= 0))
+    labels = np.where(group >= 0, group, ~episode)[known]
     _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
-    return np.where((group < 0) & (episode < 0), np.arange(len(labels)), first[inverse])
+    leaders[known] = known[first[inverse]]
+    return leaders
 
 
 def mark_groups(entries: NDArray[Any], starts: Ints, rewards: NDArray[np.float32]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tensordict import TensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 
 from llm_data.record import Trajectories
@@ -155,13 +155,23 @@ def flatten(batch: Batch) -> Tensors:
 
 
 def _leaves(batch: Any, prefix: tuple[str, ...]) -> Tensors:
+    if isinstance(batch, LazyStackedTensorDict):
+        _check_stack(batch, prefix)
     leaves: Tensors = {}
     for key, value in batch.items():
-        if isinstance(value, TensorDictBase):
+        if isinstance(value, TensorDictBase) and not isinstance(value, NonTensorStack):
             leaves |= _leaves(value, (*prefix, key))
         else:
             leaves[(*prefix, key) if prefix else key] = value
     return leaves
+
+
+def _check_stack(stack: Any, prefix: tuple[str, ...]) -> None:
+    """A lazy stack shows only the keys that all its members have, so the others would be lost."""
+    keys = [set(member.keys()) for member in stack.tensordicts]
+    if odd := keys and set.union(*keys) - set.intersection(*keys):
+        names = [(*prefix, key) if prefix else key for key in sorted(odd)]
+        raise ValueError(f"Every row needs the same fields, but only some of this lazy stack have {names}")
 
 
 def _nest(tensors: Tensors, size: torch.Size, device: torch.device) -> TensorDict:

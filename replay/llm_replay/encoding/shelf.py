@@ -1,5 +1,6 @@
 """What holds chunks: a list, a tensor or files."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from itertools import pairwise
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from llm_replay.encoding.encode import Chunk, encode
 from llm_replay.encoding.index import Index, Ints
 from llm_replay.encoding.schema import Name, Schema, Tensors
+from llm_replay.errors import NO_COPIES
 
 _BLOCK_BYTES = 16 << 20
 
@@ -21,11 +23,18 @@ class Shelf(ABC):
     def __init__(self) -> None:
         self.index = Index()
         self.schema: Schema | None = None
+        self._history = os.urandom(8).hex()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The index holds addresses. A copy of it would read memory that the original has freed."""
+        if self.schema is not None:
+            raise TypeError(NO_COPIES)
+        return vars(self)
 
     @property
     def history(self) -> str:
         """Changes if keys come to mean other rows, as when a store goes back to a checkpoint."""
-        return ""
+        return self._history
 
     @abstractmethod
     def append(self, schema: Schema, chunk: Chunk, first_key: int, head: int) -> None:

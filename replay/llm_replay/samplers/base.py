@@ -81,8 +81,9 @@ class Sampler:
             raise ValueError(
                 f"This {type(self).__name__} belongs to another buffer. Give each buffer its own."
             )
+        entropy = np.random.SeedSequence(whole_number("seed", seed, least=0))
+        self.cursor = Cursor(int(entropy.generate_state(1, np.uint64).view(np.int64)[0]))
         self.is_bound = True
-        self.cursor = Cursor(int(np.random.SeedSequence(seed).generate_state(1, np.uint64).view(np.int64)[0]))
 
     # Following the storage
 

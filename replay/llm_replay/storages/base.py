@@ -1,6 +1,8 @@
 """What every storage does: fix the schema, keep groups whole, and evict the oldest."""
 
+import threading
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -27,12 +29,18 @@ class Storage:
 
     shelf: Shelf
     device = CPU
+    is_closed = False
 
     def __init__(self, max_size: int | None, max_tokens: int | None) -> None:
         if max_size is None and max_tokens is None:
             raise ValueError("A storage needs a capacity: max_size in rows, max_tokens, or both")
         self.max_size = whole_number("max_size", max_size)
         self.max_tokens = whole_number("max_tokens", max_tokens)
+
+    @cached_property
+    def lock(self) -> threading.Condition:
+        """Held by every buffer over this storage. It is made late, so that a new storage can be pickled."""
+        return threading.Condition()
 
     def __len__(self) -> int:
         return len(self.shelf.index)
@@ -95,7 +103,7 @@ class Storage:
         """Take in what another process has committed, if this storage reads one's store."""
 
     def close(self) -> None:
-        self.shelf = self._new_shelf()
+        self.is_closed, self.shelf = True, self._new_shelf()
 
     def _new_shelf(self) -> Shelf:
         raise NotImplementedError

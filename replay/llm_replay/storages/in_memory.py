@@ -83,7 +83,7 @@ class RingShelf(Shelf):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.ring = torch.empty(0, dtype=torch.uint8, device=device)
+        self.ring = _allocate(0, device)
         self._chunks: deque[tuple[int, int, int]] = deque()  # stop key, start and stop
 
     def append(self, schema: Schema, chunk: Chunk, first_key: int, head: int) -> None:
@@ -139,6 +139,7 @@ class RingShelf(Shelf):
 
 
 def _allocate(size: int, device: torch.device) -> Tensor:
-    if device.type == "cpu":  # NumPy asks for huge pages, which random reads of a large ring need.
-        return torch.from_numpy(np.empty(size, np.uint8))
-    return torch.empty(size, dtype=torch.uint8, device=device)
+    with torch.inference_mode(False):  # A ring made in inference mode could never be written outside it.
+        if device.type == "cpu":  # NumPy asks for huge pages, which random reads of a large ring need.
+            return torch.from_numpy(np.empty(size, np.uint8))
+        return torch.empty(size, dtype=torch.uint8, device=device)

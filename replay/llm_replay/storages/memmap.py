@@ -1,7 +1,10 @@
 """The storage on disk."""
 
 import os
+import shutil
 import tempfile
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -23,7 +26,7 @@ class LazyMemmapStorage(Storage):
     """
 
     shelf: StoreReader
-    _temporary: tempfile.TemporaryDirectory[str] | None = None
+    _delete: Callable[[], object] | None = None
 
     def __init__(
         self,
@@ -35,8 +38,8 @@ class LazyMemmapStorage(Storage):
     ) -> None:
         super().__init__(max_size, max_tokens)
         if path is None:
-            self._temporary = tempfile.TemporaryDirectory(prefix="llm-replay-")
-            path = self._temporary.name
+            path = tempfile.mkdtemp(prefix="llm-replay-")
+            self._delete = weakref.finalize(self, _delete_temporary, path, os.getpid())
         self.shelf = StoreWriter.create(Path(path).absolute(), Body(self.max_size, self.max_tokens), durable)
 
     @classmethod
@@ -57,11 +60,17 @@ class LazyMemmapStorage(Storage):
         self.shelf.refresh()
 
     def close(self) -> None:
+        self.is_closed = True
         self.shelf.close()
-        if self._temporary is not None:
-            self._temporary.cleanup()
+        if self._delete is not None:
+            self._delete()
 
     def _restore(self, source: StoreReader) -> None:
         if not isinstance(self.shelf, StoreWriter):
             raise PermissionError(f"{self.path} was opened with readonly=True")
         checkpoint.restore(source, self.shelf)
+
+
+def _delete_temporary(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child that closes or exits must leave its parent's rows.
+        shutil.rmtree(folder, ignore_errors=True)

@@ -162,3 +162,42 @@ def test_stores_and_checkpoints_are_not_mistaken_for_each_other(tmp_path):
         buffer.load(tmp_path / "store")
     with pytest.raises(ValueError, match="is a checkpoint"):
         ReplayBuffer.open(tmp_path / "saved")
+
+
+def test_a_store_cannot_fall_behind_its_checkpoint_when_the_power_fails(tmp_path, monkeypatch):
+    """A writer cuts files back to the store's manifest, and the checkpoint shares those files."""
+
+    def sync(descriptor):
+        if not (tmp_path / "saved" / "manifest").exists():
+            synced.add(os.fstat(descriptor).st_ino)
+
+    synced, store = set(), tmp_path / "store"
+    buffer = ReplayBuffer(LazyMemmapStorage(8, path=store))
+    buffer.extend(numbered(range(8)))
+    monkeypatch.setattr(os, "fsync", sync)
+    buffer.save(tmp_path / "saved")
+    assert {path.stat().st_ino for path in (store, *store.iterdir()) if path.name != "lock"} <= synced
+
+
+def test_a_reader_saves_its_commit_after_the_writer_has_evicted_it(tmp_path):
+    writer = ReplayBuffer(LazyMemmapStorage(400, path=tmp_path / "store"))
+    writer.extend(numbered(range(4)))
+    reader = ReplayBuffer.open(tmp_path / "store", readonly=True)
+    for _ in range(4):
+        writer.extend(numbered(range(400)))
+    reader.save(tmp_path / "saved")
+    writer.load(tmp_path / "saved")
+    assert writer[:] == numbered(range(4))
+
+
+def test_a_store_that_is_cut_short_does_not_replace_a_good_checkpoint(tmp_path):
+    buffer = ReplayBuffer(LazyMemmapStorage(8, path=tmp_path / "store"))
+    buffer.extend(numbered(range(4)))
+    buffer.save(tmp_path / "saved")
+    buffer.extend(numbered(range(4, 8)))
+    (file,) = (tmp_path / "store").glob("*.data")
+    os.truncate(file, file.stat().st_size - 1)
+    with pytest.raises(DamagedStore, match=file.name):
+        buffer.save(tmp_path / "saved")
+    buffer.load(tmp_path / "saved")
+    assert buffer[:] == numbered(range(4))

@@ -172,7 +172,8 @@ def test_damage_that_leaves_no_trace_is_found_when_trust_runs_out(tmp_path, monk
     buffer = ReplayBuffer(LazyMemmapStorage(4, path=tmp_path))
     buffer.extend(steps(range(4)))
     (file,) = tmp_path.glob("*.data")
-    before = file.stat()
+    os.utime(file, ns=(0, 0))
+    before, _ = file.stat(), buffer[:]
     flip(file, before.st_size - 1)
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(DamagedStore, match="key 3"):
@@ -205,3 +206,16 @@ def test_offsets_past_32_bits(tmp_path):
     tensors = decode(schema, Records(entries, np.arange(4), entries["offset"] + mapping.address), None)
     assert type(batch).from_columns(tensors) == batch
     segment.data_file.unlink()
+
+
+def test_damage_within_one_tick_of_a_write_is_found(tmp_path, monkeypatch):
+    buffer = ReplayBuffer(LazyMemmapStorage(4, path=tmp_path))
+    buffer.extend(steps(range(4)))
+    (file,) = tmp_path.glob("*.data")
+    before = file.stat()
+    monkeypatch.setattr(time, "time_ns", lambda: before.st_mtime_ns + 4_000_000)
+    buffer[:]
+    flip(file, before.st_size - 1)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(DamagedStore, match="key 3"):
+        buffer[:]

@@ -132,6 +132,15 @@ def test_a_forked_child_may_not_write(folder, batches):
             ReplayBuffer.open(folder / "store")
 
 
+def test_a_forked_child_leaves_a_temporary_store_to_its_parent():
+    with ReplayBuffer(LazyMemmapStorage(4)) as buffer:
+        child = FORK.Process(target=buffer.close)
+        child.start()
+        child.join()
+        assert (child.exitcode, buffer.storage.path.exists()) == (0, True)
+    assert not buffer.storage.path.exists()
+
+
 @pytest.mark.parametrize("trials", small_and_slow(24, 400))
 def test_truncations_and_bit_flips_never_give_a_wrong_row(tmp_path, batches, trials):
     with ReplayBuffer(LazyMemmapStorage(7 * STEP, path=tmp_path / "clean")) as buffer:

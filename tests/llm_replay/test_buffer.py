@@ -1,0 +1,90 @@
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from tensordict import NonTensorStack, TensorDict, lazy_stack
+
+from llm_replay import EpochSampler, GroupSampler, ListStorage, RateLimiter, ReplayBuffer
+from tests.llm_replay.rows import STORAGES, numbered, numbers_of, steps
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_writes_inside_and_outside_inference_mode_mix(storage):
+    with torch.inference_mode():
+        buffer = ReplayBuffer(storage(99))
+        buffer.extend(steps(range(9)))
+    buffer.extend(steps([9]))
+    assert buffer[:]["number"].tolist() == list(range(10))
+    assert not buffer[:]["seen"].is_inference()
+
+
+def test_no_field_is_dropped_in_silence():
+    buffer, texts = ReplayBuffer(ListStorage(9)), steps(range(2))
+    texts["text"] = NonTensorStack("a", "b")
+    with pytest.raises(TypeError, match="'text' is a NonTensorStack"):
+        buffer.extend(texts)
+    usual, odd = TensorDict(a=torch.ones(2)), TensorDict(a=torch.ones(2), b=torch.ones(1))
+    with pytest.raises(ValueError, match=r"only some.*\['b'\]"):
+        buffer.extend(lazy_stack([usual, odd]))
+    with pytest.raises(ValueError, match=r"only some.*\('next', 'b'\)"):
+        buffer.extend(lazy_stack([TensorDict(next=usual), TensorDict(next=odd)]))
+    buffer.extend(lazy_stack([usual, usual]))
+    assert buffer[:]["a"].tolist() == [[1, 1], [1, 1]]
+
+
+def test_a_row_with_no_ids_joins_no_group():
+    batch = numbered(range(6))
+    batch.rows.group_id, batch.rows.episode_id = [-1, 0, -1, 0, -1, -1], [-1, 1, 0, 2, -1, 0]
+    buffer = ReplayBuffer(ListStorage(9), GroupSampler(max_uses=1))
+    buffer.extend(batch)
+    assert sorted(numbers_of(group) for group in buffer.batches(1)) == [[0], [1, 3], [2, 5], [4]]
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_rows_are_not_copied_by_their_addresses(storage, duplicate):
+    buffer = ReplayBuffer(storage(4))
+    buffer.extend(steps(range(4)))
+    for held in (buffer, buffer.storage):
+        with pytest.raises(TypeError, match="save and load"):
+            duplicate(held)
+
+
+def test_a_new_storage_can_be_sent_to_another_process():
+    buffer = ReplayBuffer(pickle.loads(pickle.dumps(ListStorage(4))))
+    buffer.extend(steps(range(6)))
+    assert buffer[:]["number"].tolist() == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_buffers_that_share_a_storage_follow_each_other(storage, tmp_path):
+    first = ReplayBuffer(storage(16))
+    second = ReplayBuffer(first.storage, EpochSampler(), prefetch=1)
+    first.extend(numbered(range(4)))
+    first.save(tmp_path)
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: [first.extend(numbered(range(n, n + 4))) for n in range(4, 200, 4)])
+        batches = [second.sample(3) for _ in range(50)]
+        writing.result()
+    assert all(batch == numbered(numbers_of(batch)) for batch in batches)
+    first.load(tmp_path)
+    assert sorted(numbers_of(second.sample(9))) == [0, 1, 2, 3]
+    second.close()
+    for use in (lambda: first.extend(numbered([0])), lambda: ReplayBuffer(first.storage)):
+        with pytest.raises(ValueError, match="closed"):
+            use()
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda: ReplayBuffer(ListStorage(4), limiter=RateLimiter(min_size=5)), "never be reached"),
+        (lambda: ReplayBuffer(ListStorage(4), seed=-1), "seed must be"),
+        (lambda: ReplayBuffer(ListStorage(4)).extend(steps([0]), version=2**31), "version must be"),
+    ],
+)
+def test_impossible_settings_are_refused(misuse, message):
+    with pytest.raises(ValueError, match=message):
+        misuse()
