@@ -34,7 +34,7 @@ class _Block(NamedTuple):
 
     def take(self, x: Tensor, slots: slice) -> Tensor:
         """From [N, heads, ...] to the kernel's [stacked, heads, length, ...]."""
-        return x[slots].unflatten(0, (self.stacked, -1)).transpose(1, 2)
+        return torch.unflatten(x[slots], 0, (self.stacked, -1)).transpose(1, 2)
 
 
 def supports(query: Tensor, value: Tensor, mask: TreeMask, options: Options) -> bool:
