@@ -2,44 +2,56 @@
 
 The 140 airline runs of tau-bench under ``LLM_DATA_TEST_DATA``, a turn at a time, on SmolLM2's vocabulary.
 ``Transcript`` gives each turn's prompt, takes its reply and builds the rows. The peer gives only the prompts,
-by rendering and tokenising the whole history. The limit is the rendering alone.
+by rendering and tokenising the whole history. The limit is the rendering alone. All three play each run once,
+in turns, and the figures are the sums.
 """
 
 import os
+import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from benchmarks.peers.harness import race
+from benchmarks.peers.harness import Row
 from llm_data.files import read_chats
+from tests.conftest import MODEL
 from tests.llm_data.chat.agent_runs import replay, script, with_template
 
-DATA = Path(os.environ.get("LLM_DATA_TEST_DATA", ""))
+PEER, LIMIT = "apply_chat_template", "rendering alone"
 
 
-def transcripts(tokenizer, runs):
+def whole_histories(tokenizer, messages, replies, **options):
+    for index in replies:
+        tokenizer.apply_chat_template(messages[:index], add_generation_prompt=True, **options)
+
+
+def compare(case, tokenizer, chats):
+    """One round, since the peer is slow. Taking turns at each run spreads a slow spell over all three."""
+    runs = [(chat.messages, script(tokenizer, chat.messages)) for chat in chats]
+    works = {
+        "ours": replay,
+        PEER: partial(whole_histories, return_dict=False),
+        LIMIT: partial(whole_histories, tokenize=False),
+    }
+    for work in works.values():  # compiles the template, and learns its traits
+        work(tokenizer, *runs[0])
+    seconds = Counter()
     for messages, replies in runs:
-        replay(tokenizer, messages, replies)
-
-
-def whole_histories(tokenizer, runs, **options):
-    for messages, replies in runs:
-        for index in replies:
-            tokenizer.apply_chat_template(messages[:index], add_generation_prompt=True, **options)
+        for name, work in works.items():
+            start = time.perf_counter()
+            work(tokenizer, messages, replies)
+            seconds[name] += time.perf_counter() - start
+    return Row(case, "s", seconds["ours"], PEER, seconds[PEER], LIMIT, seconds[LIMIT])
 
 
 def run():
-    chats = list(read_chats(DATA / "agent/gpt-4o-airline.json"))
-    base = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", model_max_length=10**6)
+    if not os.environ.get("LLM_DATA_TEST_DATA"):
+        raise SystemExit("The chat topic needs LLM_DATA_TEST_DATA, the folder of agent runs and templates")
+    data = Path(os.environ["LLM_DATA_TEST_DATA"])
+    chats = list(read_chats(data / "agent/gpt-4o-airline.json"))
+    base = AutoTokenizer.from_pretrained(MODEL, model_max_length=10**6)
     for name, file in (("Qwen 2.5", "qwen2_5.jinja"), ("Qwen 3", "qwen3.jinja")):
-        tokenizer = with_template(base, DATA / "chat_templates" / file)
-        runs = [(chat.messages, script(tokenizer, chat.messages)) for chat in chats]
-        yield race(
-            f"{len(runs)} agent runs, {name} template",
-            partial(transcripts, tokenizer, runs),
-            {"apply_chat_template": partial(whole_histories, tokenizer, runs, return_dict=False)},
-            limit=("rendering alone", partial(whole_histories, tokenizer, runs, tokenize=False)),
-            seconds=0,
-            rounds=1,
-        )
+        tokenizer = with_template(base, data / "chat_templates" / file)
+        yield compare(f"{len(chats)} agent runs, {name} template", tokenizer, chats)
