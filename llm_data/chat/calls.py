@@ -145,8 +145,8 @@ def _json_call(value: Any) -> dict[str, Any]:
         raw = value if isinstance(value, str) else json.dumps(value)
         name = _NAME.search(raw)
         return tool_call(name[1] if name else "", raw)
-    arguments = function.get("arguments", function.get("parameters", {}))
-    call = tool_call(function["name"], decode_arguments(arguments))
+    arguments = function.get("arguments", function.get("parameters"))
+    call = tool_call(function["name"], {} if arguments is None else decode_arguments(arguments))
     return call | ({"id": value["id"]} if isinstance(value.get("id"), str) else {})
 
 

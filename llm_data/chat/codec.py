@@ -73,7 +73,9 @@ class Codec:
         self.added: dict[int, str] = {index: token.content for index, token in tokens.items()}
         self.special: dict[int, str] = {index: self.added[index] for index in tokens if tokens[index].special}
         self.escape = Escaper(self.special.values())
-        self._anchors = {anchor: self._backend.encode(anchor).ids for anchor in _ANCHORS}
+        self._anchors = [(anchor, ids) for anchor in _ANCHORS if (ids := self._backend.encode(anchor).ids)]
+        self._head: list[int] = self._anchors[0][1] if self._anchors else []
+        self._head_text: str = self._backend.decode(self._head, skip_special_tokens=False)
 
     def encode(self, text: str, previous: int | None, cuts: Sequence[int] = ()) -> Encoded:
         """The ids of ``text`` after the token ``previous``, or at the start of a row.
@@ -101,8 +103,8 @@ class Codec:
         return "".join(parts) + str(self.escape(self._decode(ids[start:])))
 
     def _decode(self, ids: Sequence[int]) -> str:
-        text: str = self._backend.decode([*self._anchors["0"], *ids], skip_special_tokens=False)
-        return text.partition("0")[2]
+        text: str = self._backend.decode([*self._head, *ids], skip_special_tokens=False)
+        return text.removeprefix(self._head_text)
 
     def _encode_between(self, text: str, previous: int | None, gaps: list[tuple[int, int]]) -> Encoded:
         ids: list[int] = []
@@ -135,7 +137,7 @@ class Codec:
             return [("", [])]
         # An added token is its own anchor: it never merges, and it may swallow the space that follows it.
         own = [(self.added[previous], [previous])] if previous in self.added else []
-        return [*own, *self._anchors.items()]
+        return [*own, *self._anchors]
 
 
 def _unpaired(text: str) -> str:

@@ -37,12 +37,20 @@ def clone(message: Message) -> Message:
 
 def copy_messages(messages: Iterable[Mapping[str, Any]]) -> list[Message]:
     """Checked copies. Content becomes a string, reasoning is ``reasoning_content``, and empty fields go."""
-    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+    if type(messages) is not list and (
+        isinstance(messages, str | Mapping) or not isinstance(messages, Iterable)
+    ):
         raise TypeError(f"Expected a list of messages, got a {type(messages).__name__}: {messages!r:.80}")
     return [_copy_message(message, index) for index, message in enumerate(messages)]
 
 
 def _copy_message(given: Mapping[str, Any], index: int) -> Message:
+    if (
+        type(given) is dict
+        and len(given) == 2
+        and type(given.get("role")) is type(given.get("content")) is str
+    ):
+        return dict(given)  # nearly every message, at every turn
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise TypeError(f"Message {index} must be a dict with a 'role' and 'content', got {given!r:.80}")
     if "content" not in given and not given.get("tool_calls"):

@@ -39,17 +39,25 @@ class ReplyReader:
             raise TypeError(f"A reply is a flat list of token ids, not {ids!r:.80}") from None
         if not ids or min(ids) < 0:
             raise ValueError(f"A reply needs at least one token, and no negative id; got {ids!r:.80}")
-        length = next((at + 1 for at, token in enumerate(ids) if token in self.stop_ids), len(ids))
+        length = 1 + min(map(ids.index, self.stop_ids.intersection(ids)), default=len(ids) - 1)
         log_probs = nan if log_probs is None else _one_each("log-probs", log_probs, len(ids))[:length]
         if not isinstance(versions, int):
             versions = _one_each("versions", versions, len(ids))[:length]
         return ids[:length], (log_probs, versions)
 
+    def looks_padded(self, ids: list[int]) -> bool:
+        """Whether the reply ends as the shorter ones of a batch do: a stop token, and then pads."""
+        if len(ids) < 2 or ids[-1] not in self.template.stop_ids:
+            return False
+        return ids[-2] == ids[-1] or self.template.codec.added.get(ids[-2]) in self.template.stops
+
     def decode(self, ids: list[int], before: Piece, finish: Finish | None) -> tuple[str, str]:
         """The text of a reply, and apart from it the marker with which it stopped."""
         codec, last = self.template.codec, ids[-1]
         is_stop = last in self.stop_ids or finish is Finish.STOP
-        if last in self.template.stop_ids or (is_stop and last in codec.added):
+        # Sampling may stop at a tag such as </tool_call>, which is still part of what the model said.
+        is_marker = last in codec.special and not codec.special[last].startswith("</")
+        if last in self.template.stop_ids or (is_stop and is_marker):
             whole, stop = codec.decode(ids[:-1]) + codec.added[last], codec.added[last]
         else:
             whole, stop = codec.decode(ids), ""

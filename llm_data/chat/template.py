@@ -232,6 +232,8 @@ def tool_schemas(tools: Sequence[Schema | Callable[..., Any]] | None) -> list[Sc
     """Schemas as they are, and functions by way of transformers' helper."""
     if not tools:
         return None
+    if isinstance(tools, str | Mapping) or callable(tools):
+        raise TypeError(f"tools must be a list of schemas or functions, not {tools!r:.80}")
     helper = require("transformers.utils", "transformers").get_json_schema
     return [plain(tool if isinstance(tool, Mapping) else helper(tool)) for tool in tools]
 

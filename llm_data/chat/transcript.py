@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import nan
 from typing import Any, NamedTuple, Self
 
-from llm_data.chat.layout import Piece, Rendering, Sample, cut_pieces
+from llm_data.chat.layout import Piece, Rendering, Sample, Span, cut_pieces
 from llm_data.chat.messages import Message, Schema, clone, copy_messages
 from llm_data.chat.parsing import Parser, parser_for
 from llm_data.chat.reasoning import opened_by
@@ -136,6 +136,9 @@ class Transcript:
         text, stop = self._reader.decode(ids, prompt.pieces[-1], finish)
         message, prepared = self._reader.read(prompt.opened, prompt.prefill + text, len(history))
         if finish is None:
+            if self._reader.looks_padded(ids):
+                advice = "Cut it after its stop token, or give the transcript stop_ids."
+                warnings.warn(f"The reply seems to end in padding, which is trained. {advice}", stacklevel=2)
             finish = Finish.STOP if stop or ids[-1] in self._reader.stop_ids else Finish.LENGTH
         reply = Piece(text + stop, ids, len(history), Role.ASSISTANT, Sample(*sample, finish))
         self._turns = (*self._turns, _Turn(prompt, reply, stop, self._messages))
@@ -220,7 +223,7 @@ class Transcript:
         extends = bool(row) and len(kept) == len(row)
         first = fresh if extends else 1 + max((piece.message for piece in kept), default=-1)
         spans = Rendering(self._template, messages, self._tools, True, text).spans(start, first, fresh, {})
-        spans = [span._replace(start=span.start - start, stop=span.stop - start) for span in spans]
+        spans = [Span(span.start - start, span.stop - start, span.message, span.role) for span in spans]
         opened = opened_by(text)
         begun = self._reader.prefill_text(prefill, opened) if prefill else ""
         previous = next((piece.ids[-1] for piece in reversed(kept) if piece.ids), None)

@@ -127,3 +127,8 @@ def test_the_tokenizers_own_parser_comes_first_and_a_given_one_before_that():
     )
     assert read('<<{"name": ')["content"] == '<<{"name": '
     assert read("hi", parser=lambda text, tools: assistant(text.upper())) == assistant("HI")
+
+
+def test_null_arguments_are_no_arguments():
+    [call] = parse_reply('<tool_call>{"name": "now", "arguments": null}</tool_call>')["tool_calls"]
+    assert call["function"] == {"name": "now", "arguments": {}}

@@ -348,3 +348,47 @@ def test_bad_input_names_its_cause(action, problem):
 def test_a_tokenizer_needs_a_template():
     with pytest.raises(ChatTemplateError, match="has no chat template"):
         Transcript(make_tokenizer(""), [user("Hi")])
+
+
+@pytest.mark.parametrize("unknown", [None, "?"])
+def test_a_vocabulary_without_digits_reads_its_replies(unknown):
+    vocabulary = {token: index for index, token in enumerate(["x", "y", "xy", ":", "?"])}
+    backend = Tokenizer(models.BPE(vocabulary, [("x", "y")], unk_token=unknown))
+    backend.decoder = decoders.Fuse()
+    template = "{% for m in messages %}:{{ m.content }}<e>{% endfor %}{{ ':' if add_generation_prompt }}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<e>", chat_template=template)
+    transcript = Transcript(tokenizer, [user("x")])
+    assert transcript.add_reply([0, 1]) == assistant("xy")
+    transcript.add_messages([result(1, "xy")])
+    assert transcript.prompt_ids == [3, 0, 5, 3, 0, 1, 5, 3, 2, 5, 3]
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_a_tag_at_which_sampling_stops_stays_in_the_reply(by_id):
+    tokenizer = make_tokenizer()
+    text = "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>"
+    ids = encode(tokenizer, text)
+    with pytest.warns(UserWarning, match="never shows"):
+        transcript = Transcript(tokenizer, [user("Hi")], TOOLS, stop_ids=ids[-1:] if by_id else ())
+    [call] = transcript.add_reply(ids, finish=None if by_id else Finish.STOP)["tool_calls"]
+    assert call["function"] == {"name": "weather", "arguments": {"city": "Oslo"}}
+    transcript.add_messages([result(1, "Cold")])
+    history = [user("Hi"), assistant(text), result(1, "Cold")]
+    assert tokenizer.decode(transcript.prompt_ids) == render(tokenizer, history)
+    transcript.add_reply(encode(tokenizer, "Cold" + END))
+    assert len(transcript.finish()) == 1
+
+
+@pytest.mark.parametrize("reply", [[500, 2, 2], [500, 2, 0], [500, 2, 0, 0]])
+def test_padding_that_would_be_trained_is_a_warning(reply, tokenizer, recwarn):
+    for ids, options in (([500, 2], {}), (reply, {"stop_ids": [2]})):
+        Transcript(tokenizer, [user("Hi")], **options).add_reply(ids)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="padding"):
+        Transcript(tokenizer, [user("Hi")]).add_reply(reply)
+
+
+@pytest.mark.parametrize("tools", [TOOLS[0], "[]", user])
+def test_tools_must_be_a_list(tools):
+    with pytest.raises(TypeError, match="tools must be a list"):
+        Transcript(make_tokenizer(), [user("Hi")], tools)
