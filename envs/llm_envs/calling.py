@@ -69,10 +69,10 @@ def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
         outcome: tuple[Callable[[Any], None], Any]
         try:
             outcome = future.set_result, function()
-        except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # a future cannot carry these safely
-            outcome = future.set_exception, RuntimeError(f"raised {error!r}")
-        except Exception as error:
-            outcome = future.set_exception, error
+        except BaseException as error:
+            # A future refuses StopIteration, and SystemExit or CancelledError would end more than this call.
+            is_safe = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            outcome = future.set_exception, error if is_safe else RuntimeError(f"raised {error!r}")
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
             loop.call_soon_threadsafe(settle, *outcome)
 

@@ -101,10 +101,11 @@ async def _play(env: Env, tokenizer: Any, position: int, text: str, seconds: flo
             messages = opening_messages(await call(episode.reset, prompt))
             trial.opening = copy.deepcopy(messages)
             tools = tool_schemas(getattr(episode, "tools", None)) or prompt.tools
-            for reply in islice(_script(text, tools), env.limits.turns or _MOST_TURNS):
+            for written in islice(_script(text, tools), env.limits.turns or _MOST_TURNS):
                 if tokenizer is not None:
                     doing = "rendering"
                     _render(env, tokenizer, messages, tools)
+                messages, reply = _with_prefill(messages, written)
                 doing = f"step, given the reply {reply['content'][:20]!r},"
                 trial.outcome.messages = messages = [*messages, reply]
                 trial.outcome.add_turn(len(messages) - 1)
@@ -131,6 +132,13 @@ async def _play(env: Env, tokenizer: Any, position: int, text: str, seconds: flo
         except Exception as error:
             trial.problems.append(f"close failed ({describe(error)}).")
     return trial
+
+
+def _with_prefill(messages: list[Message], reply: Message) -> tuple[list[Message], Message]:
+    """As in a rollout, a last message from the assistant becomes the start of the reply."""
+    if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+        return messages, reply
+    return messages[:-1], reply | {"content": messages[-1]["content"] + reply["content"]}
 
 
 def _render(env: Env, tokenizer: Any, messages: list[Message], tools: list[Schema] | None) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
-from llm_data.chat.messages import clone
+from llm_data.chat.messages import clone, plain
 from llm_data.chat.parsing import Parser
 from llm_envs.calling import describe
 from llm_envs.environments.prompts import Source, read_prompts
@@ -91,7 +91,8 @@ class Env:
     def prompt(self, position: int, seed: int = 0) -> Prompt:
         """A copy of one prompt, which its episode may change."""
         prompt = self.prompts[position]
-        return Prompt(list(map(clone, prompt.messages)), copy.deepcopy(prompt.info), prompt.tools, seed)
+        tools = prompt.tools and plain(prompt.tools)
+        return Prompt(list(map(clone, prompt.messages)), copy.deepcopy(prompt.info), tools, seed)
 
     def count_failure(self, name: str, error: BaseException) -> None:
         """Count a failure, and log the 1st, 10th, 100th and so on, the first with its traceback."""

@@ -22,8 +22,10 @@ from llm_envs.calling import call, describe
 from llm_envs.environments.env import Env
 from llm_envs.environments.prompts import prompt_id
 from llm_envs.environments.protocol import Prompt, opening_messages, unpack_step
-from llm_envs.policies.protocol import Policy, Reply, Request
+from llm_envs.policies.protocol import Distribution, Policy, Reply, Request
 from llm_envs.rewards.rubric import Outcome
+
+_SETTINGS = (*Distribution._fields, *(f"log_prob_{name}" for name in Distribution._fields))
 
 
 async def play_group(env: Env, policy: Policy, position: int, seeds: Sequence[int]) -> Trajectories:
@@ -114,7 +116,12 @@ class _Play:
             self._finish = Finish.TIME
         finally:
             await self._close(episode)
-        if self.transcript is not None and self.outcome.replies and not self.outcome.errors:
+        if (
+            self._env.rubric
+            and self.transcript is not None
+            and self.outcome.replies
+            and not self.outcome.errors
+        ):
             self.outcome.messages = self.transcript.messages[: self.outcome.replies[-1] + 1]
             with stage("reward"):
                 await self._env.rubric.score_episode(self.outcome)
@@ -178,13 +185,11 @@ class _Play:
         if self._last is None:
             rows.rows = [_clipped(rows.rows[0], self._context)]
         else:
-            rows.fields |= self._last.sampled_from._asdict()
-            rows.fields |= {
-                f"log_prob_{name}": value for name, value in self._last.log_probs_of._asdict().items()
-            }
+            settings = (*self._last.sampled_from, *self._last.log_probs_of)
+            rows.fields.update(zip(_SETTINGS, settings, strict=True))
         reward = nan if outcome.total is None or outcome.errors else outcome.total
         rows.fields |= group | {"parent_id": -1, "finish": self._finish, "reward": reward}
-        rows.info = plain(outcome.info)
+        rows.info = plain(outcome.info) if outcome.info else {}
         if self._env.rubric.shows_parts(outcome):
             rows.info["reward_parts"] = outcome.parts
         if outcome.errors:

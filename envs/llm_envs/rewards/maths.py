@@ -7,7 +7,7 @@ hold the interpreter for good. So it runs in a process of its own, which is kill
 import contextlib
 import functools
 import json
-import select
+import selectors
 import subprocess
 import sys
 import threading
@@ -71,7 +71,9 @@ class _Verifier:
 
     def _read(self, seconds: float) -> str:
         """The child's next line, or "" once it has been stopped for giving none."""
-        ready, _, _ = select.select([self._child.stdout], [], [], seconds)
+        with selectors.DefaultSelector() as selector:  # select() fails once 1,024 files are open
+            selector.register(self._child.stdout, selectors.EVENT_READ)
+            ready = selector.select(seconds)
         line: str = self._child.stdout.readline() if ready else ""
         if not line:
             self._stop()

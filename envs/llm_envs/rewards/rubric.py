@@ -86,6 +86,9 @@ class Rubric:
         self.per_group = [reward for reward in named if isinstance(reward, GroupReward)]
         self._per_episode = [reward for reward in named if not isinstance(reward, GroupReward)]
 
+    def __len__(self) -> int:
+        return len(self.per_group) + len(self._per_episode)
+
     def shows_parts(self, outcome: Outcome) -> bool:
         """Whether the parts say more than the total does."""
         return len(outcome.parts) > (1 if self._is_bare or list(outcome.parts) == ["step"] else 0)

@@ -77,3 +77,10 @@ def test_templates_that_hide_tools_or_their_results():
     assert check_env(env, make_tokenizer()) == []
     tokenizer = make_tokenizer(CHATML.replace("in messages", "in messages if m.role != 'tool'"))
     assert "drops or refuses tool results" in check_env(env, tokenizer)[0]
+
+
+def test_a_prefill_starts_the_reply_as_in_a_rollout():
+    seen = []
+    env = ChatEnv([[user("2+2?"), assistant("It is ")]], lambda messages, info: seen.append(messages) or 1)
+    check_env(env, replies=["4"])
+    assert [user("2+2?"), assistant("It is 4")] in seen

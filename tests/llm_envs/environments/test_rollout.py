@@ -289,3 +289,9 @@ def test_prompts_come_alike_from_a_list_a_file_and_a_data_set(tmp_path):
 def test_bad_arguments_name_their_cause(make, problem):
     with pytest.raises((TypeError, ValueError), match=problem):
         make()
+
+
+def test_an_episode_may_change_its_prompts_tools():
+    env = ChatEnv([{"messages": "Hi", "tools": [{"name": "look"}]}])
+    env.prompt(0).tools[0]["name"] = "changed"
+    assert env.prompt(0).tools == [{"name": "look"}]

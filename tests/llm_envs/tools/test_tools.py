@@ -108,7 +108,22 @@ def test_calculator(expression, value):
 
 @pytest.mark.parametrize(
     "expression",
-    ["abs(-1)", "x", "'a' * 3", "True + 1", "9**9**9", "1/0", "(-1) ** 0.5", "1 << 99", "1e999", "", "1\0", "(" * 400, "-" * 499 + "x", "1+" * 300 + "1"],
+    [
+        "abs(-1)",
+        "x",
+        "'a' * 3",
+        "True + 1",
+        "9**9**9",
+        "1/0",
+        "(-1) ** 0.5",
+        "1 << 99",
+        "1e999",
+        "",
+        "1\0",
+        "(" * 400,
+        "-" * 499 + "x",
+        "1+" * 300 + "1",
+    ],
     ids=lambda expression: ascii(expression[:20]),
 )
 def test_calculator_refuses_all_but_bounded_arithmetic(expression):
@@ -119,3 +134,12 @@ def test_calculator_refuses_all_but_bounded_arithmetic(expression):
 @given(st.integers(-99, 99), st.integers(1, 99), st.integers(1, 99))
 def test_calculator_agrees_with_fractions(a, b, c):
     assert float(calculator(f"({a} - {b}) * {c} / {b}")) == pytest.approx(float(Fraction((a - b) * c, b)))
+
+
+@pytest.mark.parametrize("kind", [asyncio.CancelledError, GeneratorExit, StopIteration, SystemExit])
+def test_whatever_a_sync_tool_raises_is_its_answer(kind):
+    def leave():
+        """Raise."""
+        raise kind
+
+    assert run(Toolbox([leave], seconds=5), ("leave", {})) == [f"Error: RuntimeError: raised {kind()!r}"]
