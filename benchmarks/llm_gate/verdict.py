@@ -2,7 +2,8 @@
 
 Taking turns removes the noise that both sides share. What remains is each process's luck with its memory
 layout, which can be worth several percent and lasts as long as the process does. Only new processes remove
-that, so a benchmark fails when three pairs of them agree, and passes when two see nothing.
+that, so a benchmark fails when three pairs of them agree, and passes when two see nothing. Luck can carry
+three just over the threshold, so a slowdown that is not well past it takes six.
 """
 
 import statistics
@@ -13,7 +14,9 @@ from llm_gate.accept import Acceptance
 from llm_gate.measure import Estimate, Measurement
 from llm_gate.settings import Settings
 
-TO_FAIL, TO_CLEAR, TO_IMPROVE = 3, 2, 2
+TO_FAIL, TO_FAIL_NARROWLY, TO_CLEAR, TO_IMPROVE = 3, 6, 2, 2
+# A median over this many times the threshold is well past it.
+WELL_PAST = 1.6
 # A first result at this share of the threshold may be a slowdown in a lucky process.
 SUSPICIOUS = 0.7
 # Growth under these many bytes is within the allocators' own play.
@@ -72,9 +75,9 @@ def _growth(measurement: Measurement, gauge: str) -> float:
     return (change - base) / max(base, 1) if change - base > MEMORY_FLOORS[gauge] else 0
 
 
-def _vote(votes: list[bool], suspicious: bool = False) -> bool | None:
+def _vote(votes: list[bool], suspicious: bool = False, needed: int = TO_FAIL) -> bool | None:
     """Whether the measurements confirm a regression; None while it takes another to tell."""
-    if sum(votes) >= TO_FAIL:
+    if sum(votes) >= needed:
         return True
     if votes.count(False) >= TO_CLEAR or (votes == [False] and not suspicious):
         return False
@@ -86,13 +89,15 @@ def judge(result: Result, settings: Settings, accepted: list[Acceptance]) -> Non
     threshold = settings.threshold
     estimates = [m.estimate for m in result.measurements]
     suspicious = estimates[0].value > SUSPICIOUS * threshold or estimates[0].high > threshold
-    slower = _vote([e.value > threshold and e.low > 0 for e in estimates], suspicious)
+    median = statistics.median(e.value for e in estimates)
+    needed = TO_FAIL if median > WELL_PAST * threshold else TO_FAIL_NARROWLY
+    slower = _vote([e.value > threshold and e.low > 0 for e in estimates], suspicious, needed)
     growths = {gauge: [_growth(m, gauge) for m in result.measurements] for gauge in MEMORY_FLOORS}
     grew = {gauge: _vote([g > settings.memory_threshold for g in growths[gauge]]) for gauge in growths}
     faster = all(e.value < -threshold and e.high < 0 for e in estimates)
     if slower is None or None in grew.values() or (faster and len(estimates) < TO_IMPROVE):
         return
-    slowdown = statistics.median(e.value for e in estimates) if slower else 0
+    slowdown = median if slower else 0
     growth = max((statistics.median(growths[gauge]) for gauge in grew if grew[gauge]), default=0)
     if slowdown or growth:
         _convict(result, slowdown, growth, [entry for entry in accepted if entry.matches(result.name)])

@@ -39,6 +39,8 @@ def verdict(measurements, accepted=()):
         ([0.08, 0.07, 0.0, 0.01], "unchanged"),
         ([0.1, 0.1, 0.1], "slower"),
         ([0.04, 0.1, 0.1, 0.1], "slower"),
+        ([0.06, 0.07, 0.09, 0.0, 0.01], "unchanged"),
+        ([0.06] * 6, "slower"),
         ([-0.2, -0.2], "improved"),
         ([-0.2, 0.0], "unchanged"),
     ],
@@ -52,8 +54,8 @@ def test_a_measurement_too_noisy_to_rule_out_a_slowdown_is_repeated():
     assert verdict([noisy, *[measurement(0.1)] * 3]) == ("slower", 4)
 
 
-@given(st.lists(st.tuples(st.floats(-0.5, 0.5), st.sampled_from([0, 9 * MIB])), min_size=4, max_size=4))
-def test_four_measurements_always_settle_and_fewer_than_three_never_fail(draws):
+@given(st.lists(st.tuples(st.floats(-0.5, 0.5), st.sampled_from([0, 9 * MIB])), min_size=7, max_size=7))
+def test_seven_measurements_always_settle_and_fewer_than_three_never_fail(draws):
     status, taken = verdict(measurement(change, peak) for change, peak in draws)
     assert status is not None and (taken >= 3 or not status.fails)
 
