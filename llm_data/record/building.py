@@ -97,7 +97,12 @@ def _group_fields(labels: Sequence[Hashable] | None, count: int) -> dict[str, Te
         return {}
     _check_count("group", labels, count)
     numbers: dict[Hashable, int] = {}
-    plain = (label.item() if isinstance(label, Tensor) else label for label in labels)
+    plain = [label.item() if isinstance(label, Tensor) else label for label in labels]
+    for row, label in enumerate(plain):
+        if isinstance(label, list | dict | set | np.ndarray) or label != label:  # NaN is unlike itself
+            raise ValueError(
+                f"group, row {row}: needs a number, a string, a tuple or None, not {label!r:.60}"
+            )
     # A row labelled None is a group of its own.
     index = [numbers.setdefault(object() if label is None else label, len(numbers)) for label in plain]
     group = torch.tensor(index, dtype=torch.int64)

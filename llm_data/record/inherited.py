@@ -12,7 +12,7 @@ _SAFE = frozenset(
     {
         *("keys", "items", "values", "get", "entry_class", "non_tensor_items", "bytes", "dim"),
         *("to_dict", "from_dict", "to_tensordict", "from_tensordict", "state_dict"),
-        *("save", "dumps", "memmap", "memmap_", "share_memory_", "record_stream"),
+        *("dumps", "memmap", "memmap_", "share_memory_", "record_stream"),
         *("lock_", "unlock_", "data_ptr", "clear_refs_for_compile_"),
     }
 )

@@ -1,14 +1,30 @@
-"""Opening a folder that tensordict's ``save`` or ``memmap`` wrote."""
+"""Folders in the format of tensordict's ``memmap``."""
 
 import json
 from pathlib import Path
-from typing import TypeVar
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
 
 from tensordict import TensorDict
 
 from llm_data.record.parts import PARTS
 
 T = TypeVar("T")
+
+
+def write_saved(batch: Any, path: Path, options: dict[str, Any]) -> None:
+    """Write new files, and move them into place when they are whole.
+
+    tensordict would write through the old ones, and so change every batch that was loaded from them. Its
+    own ``atomic=True`` deletes whatever else the folder holds.
+    """
+    path.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".saving-", dir=path) as scratch:
+        batch.memmap(Path(scratch, "new"), **{"copy_existing": True} | options)
+        for entry in list(Path(scratch, "new").iterdir()):
+            if (path / entry.name).is_dir():
+                (path / entry.name).rename(Path(scratch, entry.name))
+            entry.replace(path / entry.name)
 
 
 def load_saved(cls: type[T], path: Path) -> T:

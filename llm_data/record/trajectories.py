@@ -44,7 +44,7 @@ from llm_data.record.parts import (
     plain,
     wrap,
 )
-from llm_data.record.saved import load_saved
+from llm_data.record.saved import load_saved, write_saved
 from llm_data.record.summary import summarize
 
 _SCALAR = torch.Size([])
@@ -180,6 +180,14 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         return load_saved(cls, Path(path))._map(lambda key, values: values.as_subclass(Tensor).to(device))
 
     load_memmap = load  # type: ignore[assignment]
+
+    def save(self, prefix: str | PathLike[str], **options: Any) -> Self:
+        """Write a folder, and give the batch as loaded from it. ``options`` are those of ``memmap``.
+
+        An earlier save there is replaced only once this one is whole. What was loaded from it stays as it is.
+        """
+        write_saved(self, Path(prefix), options)
+        return self.load(prefix)
 
     # Reading it
 

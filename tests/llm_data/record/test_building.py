@@ -108,6 +108,8 @@ def test_a_scalar_version_covers_only_the_policys_tokens():
         ({"reward": [0, "good"]}, "reward, row 1"),
         ({"reward": [0]}, "reward has 1 entries for 2 rows"),
         ({"group": "ab"}, "group needs a list"),
+        ({"group": [0, [4, 5]]}, "group, row 1"),
+        ({"group": [0, math.nan]}, "group, row 1"),
         ({"info": [1, {2}]}, "info, row 1: not JSON"),
     ],
 )

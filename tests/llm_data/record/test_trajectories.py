@@ -190,6 +190,23 @@ def test_an_edit_of_a_loaded_batch_never_reaches_its_files(batch, tmp_path):
     assert not [path for path in tmp_path.rglob("*") if "pickle" in path.name]
 
 
+def test_saving_over_a_folder_leaves_what_was_loaded_from_it(batch, tmp_path):
+    loaded = batch.save(tmp_path / "batch")
+    (tmp_path / "batch" / "notes.txt").write_text("mine")
+    loaded[1:].save(tmp_path / "batch")
+    assert (loaded, Trajectories.load(tmp_path / "batch")) == (batch, batch[1:])
+    assert {path.name for path in (tmp_path / "batch").iterdir()} == {"_tensordict", "meta.json", "notes.txt"}
+
+
+def test_a_save_that_fails_leaves_the_earlier_one(batch, tmp_path):
+    batch.save(tmp_path / "batch")
+    broken = batch[1:]
+    broken.tokens.extra["sparse"] = torch.zeros(len(broken.tokens)).to_sparse()
+    with pytest.raises(RuntimeError):
+        broken.save(tmp_path / "batch")
+    assert Trajectories.load(tmp_path / "batch") == batch
+
+
 @pytest.mark.parametrize("name", ["ids.memmap", "values.memmap"])
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"\0" * 8)])
 def test_a_damaged_folder_is_refused(batch, tmp_path, name, damage):
