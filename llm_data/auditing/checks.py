@@ -36,6 +36,13 @@ def audit(
         noise: the mean gap a token that sound sampling leaves between your sampler and the model. It defaults
             to an estimate for bfloat16.
     """
+    if not isinstance(batch, Trajectories):
+        raise TypeError(
+            f"audit takes Trajectories, not a {type(batch).__name__}. Make them with Trajectories.from_lists,"
+            " or read a buffer with buffer[:]."
+        )
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, not a torch module. A tokenizer is tokenizer=.")
     if (noise is not None and not noise > 0) or (max_lag is not None and max_lag < 0):
         raise ValueError(f"noise must be positive and max_lag at least 0; got {noise} and {max_lag}")
     sheet = Sheet(batch)
@@ -92,7 +99,8 @@ def _comparable(sheet: Sheet, current: Array) -> Array:
 def _zeros_by_model(sheet: Sheet, doubtful: Array, expected: Array, differing: Array) -> Array:
     """Let the model overrule the guess about filled-in zeros, in rows where it is otherwise right."""
     trusted = ~differing[sheet.row] & ~np.isnan(expected)
-    refuted = (sheet.log_probs == 0) & (expected < np.where(doubtful, -0.01, -0.25))
+    strict = doubtful & (not recorded.is_coarse(sheet))
+    refuted = (sheet.log_probs == 0) & (expected < np.where(strict, -0.01, -0.25))
     wrong = np.where(trusted, refuted, doubtful)
     # These faults leave zeros behind them, which need no finding of their own.
     causes = ("shifted_log_probs", "top_p_log_probs", "retokenised_text")

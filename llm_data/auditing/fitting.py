@@ -102,7 +102,9 @@ def fit(logits: Logits, recorded: Tensor, temperature: float) -> Setting:
 
     one_change = min(_search(whole), top_k(temperature), top_p(temperature))
     two_changes = min(_search(top_k), _search(top_p))
-    return two_changes[1] if two_changes[0] < 0.85 * one_change[0] - 1e-3 else one_change[1]
+    # On a few tokens, a second change always seems to help.
+    share = min(max(1 - 16 / len(recorded), 0.05), 0.85)
+    return two_changes[1] if two_changes[0] < share * one_change[0] - 1e-3 else one_change[1]
 
 
 def _search(measure: Callable[[float], tuple[float, Setting]]) -> tuple[float, Setting]:

@@ -9,7 +9,7 @@ import xxhash
 from llm_data.auditing.recorded import IMPOSSIBLE
 from llm_data.auditing.sheet import CUT_SHORT, Array, Sheet
 
-UNREPEATABLE = 25.0  # nats: a reply this unlikely is not drawn twice by chance
+UNREPEATABLE = 25.0  # nats: a repeat this unlikely does not come about by chance
 USUAL_LAG = 2
 
 
@@ -25,12 +25,17 @@ def _centred(values: Array, group: Array) -> Array:
 
 def check_duplicates(sheet: Sheet) -> None:
     """Identical episodes in a group: a fault if their log-probs rule out chance, and else a remark."""
-    repeated = np.isin(sheet.episode, _repeated_episodes(sheet))
+    copies = _copies(sheet)
+    repeated = copies > 1
     if not repeated.any():
         return
     values = sheet.log_probs
     known = np.where(sheet.mask & (values < 0) & (values > IMPOSSIBLE), -values, 0.0)
-    surprise = np.bincount(sheet.episode, sheet.per_row(known))[sheet.episode]
+    # Each copy is further proof, and a large group has more ways to hold some. Only the first few count,
+    # so that a sampler a little sharper than we know does not turn a common reply into a fault.
+    repeats = np.minimum(copies - 1, 3)
+    sizes = np.bincount(sheet.group[_episodes(sheet)])[sheet.group]
+    surprise = repeats * sheet.per_episode(known) - (repeats + 1) * np.log(sizes / copies)
     # A sampler sharper than its log-probs say, or a branch that inherits tokens, repeats itself more often.
     column = sheet.column
     excused = (
@@ -44,7 +49,7 @@ def check_duplicates(sheet: Sheet) -> None:
     if unlikely.any():
         evidence = (
             "These episodes repeat another of their group token for token, though their log-probs give that"
-            f" a chance of at most exp(-{surprise[unlikely].min():.0f})."
+            f" a chance of about exp(-{surprise[unlikely].min():.0f})."
         )
         sheet.findings.append(sheet.on_rows("duplicate_samples", unlikely, evidence))
     if (likely := repeated & ~unlikely).any():
@@ -54,7 +59,8 @@ def check_duplicates(sheet: Sheet) -> None:
         sheet.remarks.append(sheet.on_rows("duplicate_samples", likely, evidence))
 
 
-def _repeated_episodes(sheet: Sheet) -> list[int]:
+def _copies(sheet: Sheet) -> Array:
+    """[B]: how many episodes of the group are the same as each row's, itself included."""
     digests: dict[int, dict[int, int]] = defaultdict(dict)
     bounds, segments = sheet.offsets.tolist(), sheet.column("segment").tolist()
     ids = np.ascontiguousarray(sheet.ids)
@@ -63,7 +69,8 @@ def _repeated_episodes(sheet: Sheet) -> list[int]:
     alike = defaultdict(list)
     for episode, rows in digests.items():
         alike[int(sheet.group[episode]), frozenset(rows.items())].append(episode)
-    return [episode for episodes in alike.values() if len(episodes) > 1 for episode in episodes]
+    copies = {episode: len(episodes) for episodes in alike.values() for episode in episodes}
+    return np.array([copies[episode] for episode in sheet.episode.tolist()], dtype=int)
 
 
 def check_rewards(sheet: Sheet, cut_short: Array) -> None:
@@ -95,7 +102,7 @@ def check_rewards(sheet: Sheet, cut_short: Array) -> None:
 
 def _check_length(sheet: Sheet, scored: Array, reward: Array) -> None:
     """Correlate within groups where there are any: between them, hard prompts draw long replies."""
-    length = np.bincount(sheet.episode, sheet.per_row(sheet.mask))[scored]
+    length = sheet.per_episode(sheet.mask)[scored]
     group = sheet.group[scored]
     if len(np.unique(group)) == len(group):
         group = np.zeros_like(group)

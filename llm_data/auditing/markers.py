@@ -19,12 +19,14 @@ class Markers:
     Attributes:
         stops: the tokens that end a reply.
         header: the tokens that open an assistant's turn, if one of them is special; else empty.
+        opener: the header less the blank space at its end, which can merge with a reply's first token.
     """
 
     bos: int
     pad: int
     stops: list[int]
     header: list[int]
+    opener: list[int]
 
 
 def read_markers(tokenizer: Any) -> Markers:
@@ -42,7 +44,8 @@ def read_markers(tokenizer: Any) -> Markers:
             header = header[:place]
             break
     stops = [eos, *[token for token in closer if token in special][:1]]
-    return Markers(bos, eos if pad == -1 else pad, stops, header)
+    opener = list(dropwhile(lambda token: not tokenizer.decode([token]).strip(), reversed(header)))[::-1]
+    return Markers(bos, eos if pad == -1 else pad, stops, header, opener)
 
 
 def _around_a_reply(tokenizer: Any) -> tuple[list[int], list[int]]:

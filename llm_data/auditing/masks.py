@@ -15,14 +15,18 @@ def _turns(sheet: Sheet, chosen: Array) -> Array:
     return sheet.cover((base + turns.start.numpy())[chosen], (base + turns.stop.numpy())[chosen])
 
 
+def _others(sheet: Sheet) -> Array:
+    """[M]: the turns that are known to be another speaker's."""
+    return np.isin(sheet.batch.turns.role.numpy(), [int(Role.SYSTEM), int(Role.USER), int(Role.TOOL)])
+
+
 def check_prompts(sheet: Sheet, markers: Markers | None, padding: Array) -> Array:
     """Report and return [T] the trained tokens that the policy cannot have written, but for ``padding``."""
-    others = np.isin(sheet.batch.turns.role.numpy(), [int(Role.SYSTEM), int(Role.USER), int(Role.TOOL)])
     starts = sheet.offsets[:-1]
     prompt = sheet.cover(starts, starts + sheet.column("prompt_length").clip(0)) | sheet.opens_row
-    prompt |= _turns(sheet, others)
+    prompt |= _turns(sheet, _others(sheet))
     if markers is not None and markers.header:
-        prompt |= _before_trained_headers(sheet, markers)
+        prompt |= _before_trained_headers(sheet, markers) | _outside_replies(sheet, markers)
     prompt &= sheet.mask & ~padding
     if prompt.any():
         evidence = (
@@ -33,12 +37,36 @@ def check_prompts(sheet: Sheet, markers: Markers | None, padding: Array) -> Arra
     return prompt
 
 
+def _find(sheet: Sheet, tokens: list[int]) -> Array:
+    """The flat positions where ``tokens`` begin, within one row."""
+    ids = sheet.ids
+    starts = np.flatnonzero(ids[: max(len(ids) - len(tokens) + 1, 0)] == tokens[0])
+    for step, token in enumerate(tokens):
+        starts = starts[(ids[starts + step] == token) & (sheet.row[starts + step] == sheet.row[starts])]
+    return starts
+
+
+def _outside_replies(sheet: Sheet, markers: Markers) -> Array:
+    """[T]: the trained runs that lie in no assistant's turn, and are followed by the template's header."""
+    headers = _find(sheet, markers.opener)
+    if not len(headers):
+        return np.zeros_like(sheet.mask)
+    starts, stops = sheet.reply_starts, sheet.reply_stops
+    before = np.searchsorted(headers, starts, side="right")
+    last, coming = headers[(before - 1).clip(0)], headers[before.clip(max=len(headers) - 1)]
+    ends = np.concatenate([[0], np.isin(sheet.ids, markers.stops).cumsum()])
+    inside = (last <= starts) & (sheet.row[last] == sheet.row[starts]) & (ends[last] == ends[starts])
+    asked = (coming >= stops) & (sheet.row[coming] == sheet.row[starts]) & ~sheet.mask[coming]
+    # Rows that name their speakers are judged by that. A template may open a tool call in its own way.
+    labelled = np.isin(sheet.row[starts], sheet.row[_turns(sheet, _others(sheet))])
+    outside = asked & ~inside & ~labelled
+    return sheet.cover(starts[outside], stops[outside])
+
+
 def _before_trained_headers(sheet: Sheet, markers: Markers) -> Array:
     """[T]: each trained header of a reply, with what lies between it and the reply before."""
     ids, size = sheet.ids, len(markers.header)
-    starts = np.flatnonzero(ids[: max(len(ids) - size + 1, 0)] == markers.header[0])
-    for step, token in enumerate(markers.header):
-        starts = starts[(ids[starts + step] == token) & (sheet.row[starts + step] == sheet.row[starts])]
+    starts = _find(sheet, markers.header)
     stop = np.isin(ids, markers.stops)
     flags = np.zeros_like(sheet.mask)
     for index in np.flatnonzero(sheet.mask[starts + size - 1]):

@@ -58,7 +58,7 @@ def _without_shifted(sheet: Sheet, gaps: Gaps, expected: Array, step: int) -> Ga
     shifted = off & (((count >= 4) & (there < 0.25 * here)) | ((count >= 2) & (there < 1e-3 * here)))
     # A short row proves little by itself, but it can follow the rest.
     if count[off].sum() >= 6 and there[off].sum() < 0.35 * here[off].sum():
-        shifted |= off & (there <= here)
+        shifted |= (off & (there <= here)) | (there < 0.5 * here)
     if shifted.any():
         left = there[shifted].sum() / count[shifted].sum()
         evidence = (
@@ -126,8 +126,10 @@ def _best_setting(sample: Gaps, logits: Logits) -> Setting | None:
         gain, left = before.errors - after.errors, after.errors.sum() / max(before.errors.sum(), EXACT)
         sure = gain.mean() * np.sqrt(len(gain)) > 4 * gain.std() and len(gain) >= 12 and left < 0.75
         exact = left < 0.03 and len(gain) >= 4
+        # Tokens that are beyond noise need a name in any case, so less proof will do.
+        likely = before.beyond_noise() and len(gain) >= 4 and left < min(0.04 * len(gain), 0.4)
         changed = setting[1:] != (0, 1.0) or _differs(setting.temperature, stated)
-        if changed and (sure or exact) and not after.beyond_noise():
+        if changed and (sure or exact or likely) and not after.beyond_noise():
             return setting
     return None
 

@@ -1,8 +1,11 @@
 """Faults in the recorded log-probs that show without a model."""
 
+from itertools import compress
+
 import numpy as np
 
 from llm_data.auditing.sheet import Array, Sheet
+from llm_data.record import Role
 
 ROUNDING = 1e-4  # how far above 0 arithmetic can leave a log-prob
 IMPOSSIBLE = -1000.0  # no sampler draws a token this unlikely
@@ -27,13 +30,23 @@ def check_values(sheet: Sheet) -> None:
         sheet.findings.append(sheet.on_tokens("impossible_log_probs", impossible, evidence))
     if (missing := mask & np.isnan(values)).any():
         evidence = f"{missing.sum():,} of {mask.sum():,} trained tokens have no log-prob."
-        # Chats for fine-tuning have none at all, and nothing says that they were sampled.
-        sampled = missing.sum() < mask.sum() or not np.isnan(sheet.column("temperature")).all()
-        notes = sheet.findings if sampled else sheet.remarks
+        notes = sheet.remarks if missing.sum() == mask.sum() and _are_chats(sheet) else sheet.findings
         notes.append(sheet.on_tokens("missing_log_probs", missing, evidence))
     if (cut := renormalised(sheet)).any():
         evidence = "These rows say that their log-probs were renormalised by top-k or top-p."
         sheet.remarks.append(sheet.on_rows("renormalised_rows", cut, evidence))
+
+
+def _are_chats(sheet: Sheet) -> bool:
+    """Whether the rows were made from text: they know their speakers, and nothing says they were sampled."""
+    spoken = np.isin(sheet.batch.turns.role.numpy(), [int(Role.SYSTEM), int(Role.USER)]).any()
+    return bool(spoken and np.isnan(sheet.column("temperature")).all())
+
+
+def is_coarse(sheet: Sheet) -> bool:
+    """Whether the log-probs come in steps, as bfloat16 logits less their logsumexp do. Many round to 0."""
+    values = sheet.log_probs[(sheet.log_probs < 0) & (sheet.log_probs > IMPOSSIBLE)]
+    return len(values) > 0 and not (values * 32 % 1).any()
 
 
 def doubtful_zeros(sheet: Sheet) -> Array:
@@ -60,14 +73,33 @@ def doubtful_zeros(sheet: Sheet) -> Array:
         filled = sheet.cover(starts[long], stops[long])
     if _first_tokens_filled(sheet, first & ~filled, judged & ~first & ~filled):
         filled |= first & zero
+    if not is_coarse(sheet):
+        refuted = _refuted_openings(sheet, first)[starts]
+        filled |= sheet.cover(starts[refuted], stops[refuted])
     return filled
+
+
+def _refuted_openings(sheet: Sheet, first: Array) -> Array:
+    """[T]: the replies' first tokens whose group shows, after the same context, that nothing was certain."""
+    places = np.flatnonzero(first & ((sheet.log_probs == 0) | (sheet.log_probs < -0.25)))
+    zero, rows = sheet.log_probs[places] == 0, sheet.row[places]
+    same = (
+        sheet.group[rows],
+        sheet.batch.tokens.version.numpy()[places],
+        sheet.column("log_prob_temperature")[rows],
+    )
+    keys = list(zip(map(hash, sheet.contexts(places)), *(part.tolist() for part in same), strict=True))
+    uncertain = set(compress(keys, ~zero))
+    refuted = np.zeros_like(first)
+    refuted[places] = zero & np.array([key in uncertain for key in keys], dtype=bool)
+    return refuted
 
 
 def _first_tokens_filled(sheet: Sheet, first: Array, rest: Array) -> bool:
     """Whether replies open with a 0 because of their place, and not because the opening is certain."""
     zero = sheet.log_probs == 0
     places = np.flatnonzero(first & zero)
-    if len(places) < 2:
+    if not len(places):
         return False
     versions = sheet.batch.tokens.version.numpy()[places].tolist()
     contexts = list(zip(map(hash, sheet.contexts(places)), versions, strict=True))
@@ -75,9 +107,9 @@ def _first_tokens_filled(sheet: Sheet, first: Array, rest: Array) -> bool:
     # After one context, under one policy, two different tokens cannot both be certain.
     rivals = len(set(zip(contexts, openings, strict=True))) - distinct
     elsewhere = (rest & zero).sum()
-    if rivals and (versions[0] >= 0 or elsewhere < 0.01 * rest.sum()):
+    if rivals and (versions[0] >= 0 or elsewhere <= 0.01 * rest.sum()):
         return True
-    if len(places) < 0.9 * first.sum() or rest.sum() < 8:
+    if len(places) < 0.9 * first.sum() or len(places) * rest.sum() < 4:
         return False
     if len(set(openings)) == 1:  # a tag that the model always opens with can be certain
         return not (rest & (sheet.log_probs > NEARLY_SURE)).any()

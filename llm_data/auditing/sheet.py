@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from llm_data.auditing.faults import REMEDIES
 from llm_data.auditing.report import Finding
-from llm_data.objectives.grouping import leaders
+from llm_data.objectives.grouping import drawn_episodes, leaders
 from llm_data.record import Finish, Trajectories
 
 Array = NDArray[Any]
@@ -29,6 +29,8 @@ class Sheet:
         self.opens_row: Array = self.row != np.concatenate([[-1], self.row[:-1]])
         self.reply_starts, self.reply_stops = self.runs(self.mask)
         self.episode: Array = leaders(batch.rows.episode_id).numpy()
+        # Sampling with replacement can draw a row twice, which must not make its episode twice as long.
+        self.first_draw: Array = drawn_episodes(batch).numpy() == self.episode
         self.group: Array = leaders(batch.rows.group_id).numpy()
         self.findings: list[Finding] = []
         self.remarks: list[Finding] = []
@@ -66,6 +68,10 @@ class Sheet:
     def per_row(self, values: Array) -> Array:
         """[B]: the sum of per-token ``values`` over each row."""
         return np.bincount(self.row, values, minlength=len(self.batch))
+
+    def per_episode(self, values: Array) -> Array:
+        """[B]: the sum of per-token ``values`` over each row's episode."""
+        return np.bincount(self.episode, self.per_row(values) * self.first_draw)[self.episode]
 
     def on_tokens(self, fault: str, flags: Array, evidence: str, **details: float) -> Finding:
         """A finding about the tokens where ``flags`` [T] is true."""

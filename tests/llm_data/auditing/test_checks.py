@@ -102,8 +102,29 @@ def test_the_zeros_of_a_confident_model_are_not_filled_in(sureness):
     assert findings(lists) == {}
 
 
-def test_no_log_probs_at_all_is_a_fault_only_in_sampled_rows(lists):
-    batch = Trajectories.from_lists(lists["ids"], lists["mask"])
+def test_a_zero_in_first_place_of_a_lone_reply():
+    lists = {
+        "ids": [[4, 5, 6, 7, 8, 9]],
+        "mask": [[0] + [1] * 5],
+        "log_probs": [[0, 0, -1.1, -0.3, -2.7, -0.1]],
+    }
+    assert findings(lists) == {"first_log_prob_zero": [(0, 1, 2)]}
+    lists["log_probs"][0][2] = -1e-7  # a model this sure can be sure of its opening too
+    assert findings(lists) == {}
+
+
+@pytest.mark.parametrize(("count", "fault"), [(1, "first_log_prob_zero"), (3, "zero_filled_log_probs")])
+def test_a_group_refutes_the_zeros_that_open_one_of_its_replies(lists, count, fault):
+    start = reply_start(lists, 2)
+    lists["log_probs"][2][start : start + count] = [0.0] * count
+    assert findings(lists) == {fault: [(2, start, start + count)]}
+    assert findings(lists | {"group": None}) == {}
+
+
+def test_no_log_probs_at_all_is_a_fault_but_in_chats_made_from_text(lists, tokenizer):
+    assert findings(lists | {"log_probs": None}).keys() == {"missing_log_probs"}
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
+    batch = tokenize_chats([chat], tokenizer)
     assert "missing_log_probs" in remarks(batch)
     batch.rows.temperature = 1.0
     assert places(audit(batch).findings).keys() == {"missing_log_probs"}
@@ -120,6 +141,15 @@ def test_duplicates_are_a_fault_only_when_chance_cannot_explain_them(lists):
     assert remarks(greedy)["duplicate_samples"] == [4, 6]
     short = Trajectories.from_lists([[1, 2]] * 3, [[0, 1]] * 3, [[0, -0.5]] * 3, group=list("aab"))
     assert remarks(short)["duplicate_samples"] == [0, 1]
+
+
+@pytest.mark.parametrize(("copies", "others", "fault"), [(2, 0, False), (4, 0, True), (4, 60, False)])
+def test_each_copy_is_further_proof_and_a_large_group_is_less(copies, others, fault):
+    ids = [[1, 2]] * copies + [[1, 3 + other] for other in range(others)]
+    size = len(ids)
+    batch = Trajectories.from_lists(ids, [[0, 1]] * size, [[0, -10.1]] * size, group=[0] * size)
+    assert bool(audit(batch).findings) == fault
+    assert bool(audit(Trajectories.cat([batch] * 3)).findings) == fault  # as sampling with replacement gives
 
 
 def test_groups_with_no_signal_and_unscored_episodes_are_remarks(lists):
@@ -151,11 +181,12 @@ def test_a_reward_that_follows_length_is_judged_within_groups():
     rng = random.Random(0)
     lengths = [10 * (row // 8) + rng.randint(1, 9) for row in range(64)]
     rows = [[rng.randrange(99) for _ in range(n + 1)] for n in lengths], [[0] + [1] * n for n in lengths]
+    rows += ([[0] + [-1] * n for n in lengths],)
     groups = [row // 8 for row in range(64)]
     by_length = [length + rng.gauss(0, 1) for length in lengths]
     by_prompt = [group + rng.gauss(0, 0.1) for group in groups]
-    assert "reward_follows_length" in remarks(Trajectories.from_lists(*rows, None, by_length, groups))
-    assert "reward_follows_length" not in remarks(Trajectories.from_lists(*rows, None, by_prompt, groups))
+    assert "reward_follows_length" in remarks(Trajectories.from_lists(*rows, by_length, groups))
+    assert "reward_follows_length" not in remarks(Trajectories.from_lists(*rows, by_prompt, groups))
 
 
 @pytest.mark.parametrize("pad", [2, 0])
@@ -175,6 +206,22 @@ def test_trained_prompt_tokens(lists, tokenizer, count):
         [-1] * (stop - start),
     )
     assert findings(lists, tokenizer) == {"trained_prompt": [(3, start, stop)]}
+
+
+def test_a_trained_question_shows_though_the_headers_are_not_trained(lists, tokenizer):
+    question = reply_start(lists, 0) - 9
+    lists["mask"][0][question : question + 2], lists["log_probs"][0][question : question + 2] = (
+        [True] * 2,
+        [-1] * 2,
+    )
+    spans = [(0, question, question + 2)]
+    for row in (1, 2):  # a second turn: only in row 2 is the user's part trained
+        append(lists, row, tokenizer.encode("\n<|im_start|>user\n"), trained=False)
+        start = len(lists["ids"][row])
+        append(lists, row, [50, 51], trained=row == 2)
+        append(lists, row, tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n"), trained=False)
+        append(lists, row, [52, tokenizer.eos_token_id], trained=True)
+    assert findings(lists, tokenizer) == {"trained_prompt": [*spans, (2, start, start + 2)]}
 
 
 def test_a_trained_tool_turn_shows_without_a_tokenizer():
@@ -217,8 +264,9 @@ def test_tokenizers_with_no_template_pad_or_bos(name):
     replies = [[50, 51, eos], [eos], [52, 53, 54]]
     lists = {"ids": [prompt + reply for reply in replies]}
     lists["mask"] = [[False] * len(prompt) + [True] * len(reply) for reply in replies]
+    lists["log_probs"] = [[-1.0 * trained for trained in row] for row in lists["mask"]]
     assert findings(lists, tokenizer) == {}
-    lists["mask"][0][-1] = False
+    lists["mask"][0][-1], lists["log_probs"][0][-1] = False, 0.0
     assert findings(lists, tokenizer).keys() == {"untrained_stop_token"}
 
 
@@ -236,6 +284,7 @@ def test_chats_are_clean_under_every_real_template(data_dir):
         tools = [{"type": "function", "function": tool}] if "tool_use" in path.name else None
         batch = tokenize_chats([{"messages": chat, "tools": tools}], tokenizer)
         assert audit(batch, tokenizer=tokenizer).findings == [], path.name
+        assert findings(batch.to_lists(), tokenizer).keys() == {"missing_log_probs"}, path.name
 
 
 def test_real_agent_runs_are_clean(tokenizer, data_dir):
@@ -243,6 +292,13 @@ def test_real_agent_runs_are_clean(tokenizer, data_dir):
     tokenizer.chat_template = (data_dir / "chat_templates/qwen2_5.jinja").read_text()
     batch = tokenize_chats(list(read_chats(data_dir / "agent/gpt-4o-airline.json"))[:6], tokenizer)
     assert audit(batch, tokenizer=tokenizer).findings == []
+
+
+def test_arguments_of_the_wrong_kind_are_named(lists, tokenizer):
+    with pytest.raises(TypeError, match="not a dict"):
+        audit(lists)
+    with pytest.raises(TypeError, match="tokenizer="):
+        audit(Trajectories.from_lists(**lists), tokenizer)
 
 
 tokens = st.tuples(

@@ -86,6 +86,13 @@ def test_another_temperature_is_measured(run, precision, temperature):
     assert findings["wrong_temperature"].details["temperature"] == pytest.approx(temperature, abs=0.03)
 
 
+@pytest.mark.parametrize("run", ["tiny"], indirect=True)
+def test_one_short_bfloat16_reply_is_enough_to_name_a_temperature(run):
+    rows = [row[:10] for row in recorded(run, "bfloat16", Temperature(0.5))]
+    batch = run.rollouts.batch(rows, [reply[:10] for reply in run.rollouts.replies])
+    assert [finding.fault for finding in audit(batch[0], run.model).findings] == ["wrong_temperature"]
+
+
 def test_a_stated_temperature_is_used_and_checked(run):
     batch = run.rollouts.batch(recorded(run, "bfloat16", Temperature(0.5)))
     batch.rows.log_prob_temperature = 0.5
