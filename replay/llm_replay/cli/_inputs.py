@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from llm_data.chat import tokenize_chats
 from llm_data.extras import require
 from llm_data.files import read_chats
@@ -52,6 +54,10 @@ def load_model(args: argparse.Namespace) -> Any:
     """The model that the arguments name, in float32, or None."""
     if args.model is None:
         return None
+    try:
+        torch.empty(0, device=args.device)
+    except (RuntimeError, AssertionError) as error:  # the latter is from a torch built without CUDA
+        raise ValueError(f"--device {args.device} cannot be used: {error}") from None
     auto = require("transformers", "transformers").AutoModelForCausalLM
     model = auto.from_pretrained(args.model, dtype="float32", use_safetensors=True, trust_remote_code=False)
     return model.to(args.device).eval()

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from llm_data.objectives import group_advantages
+from llm_data.objectives.grouping import drawn_episodes
 from llm_data.record import Finish, Role, Trajectories
 from llm_replay.viewer.text import Speller, printable
 
@@ -21,10 +22,11 @@ def episodes_of(
     batch: Trajectories, row_numbers: list[int], speller: Speller, gap: Tensor | None = None
 ) -> list[Plain]:
     """``row_numbers`` says where each row lies in its source. ``gap`` is the audit's."""
-    advantages = batch.rows.advantage
+    advantages = batch.rows.advantage.detach()
     if advantages.isnan().all():
         advantages = group_advantages(batch, partial=True).masked_fill(batch.rows.reward.isnan(), nan)
-    fields = {name: batch.rows.get(name).tolist() for name in ("episode_id", "group_id", "reward", "finish")}
+    fields = {name: batch.rows.get(name).tolist() for name in ("group_id", "reward", "finish")}
+    fields["episode_id"] = drawn_episodes(batch).tolist()
     groups: dict[int, int] = {}
     episodes: dict[int, Plain] = {}
     for at, row in enumerate(_rows(batch, speller, gap)):

@@ -12,6 +12,7 @@ from string import Template
 from typing import Any
 
 from llm_data.auditing import Finding, audit
+from llm_data.record import Trajectories
 from llm_replay.viewer.episodes import episodes_of
 from llm_replay.viewer.sampling import choose_rows, summary_of
 from llm_replay.viewer.text import Speller, printable
@@ -56,12 +57,19 @@ def view(
         max_episodes: past this, or past ``max_tokens``, the page holds a random sample of whole groups and
             says so. The charts still cover every episode.
     """
+    if not (isinstance(source, Trajectories) or hasattr(source, "summary")):
+        raise TypeError(
+            f"view takes Trajectories or a replay buffer, not a {type(source).__name__}. "
+            "Open a store with ReplayBuffer.open(path, readonly=True)."
+        )
     if not len(source):
         raise ValueError("There is nothing to view: the source has no rows")
     summary = summary_of(source)
     rows = choose_rows(summary, max_episodes, max_tokens)
     batch, numbers, speller = source[rows].cpu(), rows.tolist(), Speller(tokenizer)
-    report = audit(batch, model=model, tokenizer=tokenizer)
+    # The model is the newest policy of the whole source, whose rows a sample may have missed.
+    newest = max(int(summary["version"].max()), int(batch.tokens.version.numpy().max(initial=-1)))
+    report = audit(batch, model=model, tokenizer=tokenizer, version=newest)
     data = {
         "trends": trends(summary),
         "episodes": episodes_of(batch, numbers, speller, report.gap),

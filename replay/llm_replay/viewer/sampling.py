@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_data.kernels.ragged import row_index
+from llm_data.objectives.grouping import draws
 from llm_data.record import Trajectories
 
 Summary = dict[str, Tensor]
@@ -15,10 +16,14 @@ Summary = dict[str, Tensor]
 
 
 def summary_of(source: Any) -> Summary:
-    """The summary of a batch or of a replay buffer."""
-    if not isinstance(source, Trajectories):
-        return {key: values.cpu() for key, values in source.summary().items()}
-    batch = source.cpu()
+    """The summary of a batch or of a replay buffer. An episode that was drawn twice counts as two."""
+    whole = _summarised(source.cpu()) if isinstance(source, Trajectories) else source.summary()
+    summary = {key: values.detach().cpu() for key, values in whole.items()}
+    episode = summary["rows.episode_id"]
+    return summary | {"rows.episode_id": draws(episode, episode, summary["rows.segment"])}
+
+
+def _summarised(batch: Trajectories) -> Summary:
     known = batch.tokens.mask & (batch.tokens.version >= 0)
     rows, versions = row_index(batch.offsets, len(known))[known], batch.tokens.version[known]
     summary = {key: values for key, values in batch.columns().items() if key.startswith("rows.")}

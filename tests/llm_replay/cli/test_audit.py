@@ -48,6 +48,13 @@ def test_a_model_folder_gives_the_temperature(tmp_path, tokenizer, capsys):
     assert "taken at temperature 0.6, not 1" in capsys.readouterr().out
 
 
+def test_a_device_that_cannot_be_used_is_an_error_and_not_a_finding(tmp_path, tokenizer, capsys):
+    tokenizer.save_pretrained(tmp_path / "model")
+    path = store(tmp_path / "run", group())
+    assert main(["audit", path, "--model", str(tmp_path / "model"), "--device", "gpu"]) == 2
+    assert "--device gpu" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", ["empty", "absent"])
 def test_nothing_to_audit_is_an_error_and_not_a_pass(tmp_path, capsys, name):
     store(tmp_path / "empty")

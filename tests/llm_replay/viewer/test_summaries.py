@@ -4,7 +4,9 @@ from hypothesis import strategies as st
 
 from llm_data import Finish, Trajectories
 from llm_replay import LazyTensorStorage, ReplayBuffer
+from llm_replay.viewer.episodes import episodes_of
 from llm_replay.viewer.sampling import choose_rows, summary_of
+from llm_replay.viewer.text import Speller
 from llm_replay.viewer.trends import MAX_POINTS, trends
 
 
@@ -36,6 +38,14 @@ def test_trends_count_episodes_not_rows():
             "lag": [1.5, 0],
         }
         assert result["overall"]["reward"] == 0.5
+
+
+def test_an_episode_that_was_drawn_twice_is_two_and_not_a_longer_one():
+    batch = rows_of_three([(0, 0)] * 3, episode_id=[1, 1, 2])[[0, 1, 2, 0, 1]]
+    result = trends(summary_of(batch))
+    assert (result["episodes"], result["series"]["length"]) == (3, [10 / 3])
+    episodes = episodes_of(batch, list(range(5)), Speller())
+    assert [[row["number"] for row in episode["rows"]] for episode in episodes] == [[0, 1], [2], [3, 4]]
 
 
 def test_a_long_run_is_put_in_bins():
