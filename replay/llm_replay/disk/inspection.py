@@ -10,7 +10,16 @@ from numpy.typing import NDArray
 
 from llm_replay.disk.checkpoint import read_state
 from llm_replay.disk.files import Mapping
-from llm_replay.disk.manifest import OWN_FILE, Body, Extent, Manifest, SegmentSpec, read_manifest
+from llm_replay.disk.manifest import (
+    MANIFEST,
+    OWN_FILE,
+    Body,
+    Extent,
+    Manifest,
+    SegmentSpec,
+    read_manifest,
+    remove_unlisted,
+)
 from llm_replay.disk.segment import Segment
 from llm_replay.disk.writer import StoreWriter
 from llm_replay.encoding.decode import Records, decode
@@ -147,6 +156,10 @@ def salvage(found: Inspection, target: Path) -> None:
             assert found.schema is not None
             for chunk in _chunks(found.schema, part):
                 store.append(found.schema, chunk, store.index.tail, 0)
+    except BaseException:  # A part of the rows would pass for all that could be saved.
+        (target / MANIFEST).unlink()
+        remove_unlisted(target, None)
+        raise
     finally:
         store.close()
 

@@ -11,7 +11,7 @@ import pytest
 from llm_replay import DamagedStore, GroupSampler, LazyMemmapStorage, ReplayBuffer, StoreLocked
 from llm_replay.disk import reader as reader_module
 from llm_replay.disk.files import Mapping
-from llm_replay.disk.inspection import inspect
+from llm_replay.disk.inspection import inspect, salvage
 from llm_replay.disk.manifest import Extent
 from llm_replay.disk.segment import Segment
 from llm_replay.encoding.decode import Records, decode
@@ -178,6 +178,21 @@ def test_damage_that_leaves_no_trace_is_found_when_trust_runs_out(tmp_path, monk
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(DamagedStore, match="key 3"):
         buffer[:]
+
+
+def test_a_salvage_that_fails_leaves_no_store(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with ReplayBuffer(LazyMemmapStorage(8, path=tmp_path / "store")) as buffer:
+        buffer.extend(numbered(range(8)))
+    found = inspect(tmp_path / "store")
+    monkeypatch.setattr(os, "pwrite", fail)
+    with pytest.raises(OSError, match="No space"):
+        salvage(found, tmp_path / "new")
+    monkeypatch.undo()
+    salvage(found, tmp_path / "new")
+    assert ReplayBuffer.open(tmp_path / "new")[:] == numbered(range(8))
 
 
 def test_a_newer_format_is_refused(tmp_path):
