@@ -5,6 +5,7 @@ import importlib
 import os
 import pkgutil
 import sys
+import traceback
 from collections.abc import Sequence
 
 from llm_replay import cli
@@ -34,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except (OSError, ValueError, ImportError) as error:
         print(f"llm-replay: {error}", file=sys.stderr)
+        return 2
+    except Exception:  # Python's own status for a crash is 1, which a CI job would take for a finding.
+        traceback.print_exc()
         return 2
     return status
 

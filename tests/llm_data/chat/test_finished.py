@@ -110,7 +110,14 @@ def test_what_a_template_would_lose_is_reported_with_its_chat():
 
 
 @pytest.mark.parametrize(
-    "name", ["toy_chat_fine_tuning.jsonl", "drone_training.jsonl", "glaive_toolcall_en_demo.json", "reason_tool_use_demo.jsonl", "kto_en_demo.json"]
+    "name",
+    [
+        "toy_chat_fine_tuning.jsonl",
+        "drone_training.jsonl",
+        "glaive_toolcall_en_demo.json",
+        "reason_tool_use_demo.jsonl",
+        "kto_en_demo.json",
+    ],
 )
 def test_real_files_give_the_ids_of_the_template(name, data_dir, tokenizer):
     options = {"chat_template": (data_dir / "chat_templates/qwen2_5.jinja").read_text()}

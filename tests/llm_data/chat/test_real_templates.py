@@ -24,7 +24,14 @@ from tests.llm_data.chat.dialogues import (
 
 TEMPLATES = real_templates()
 CHATS = {
-    "plain": [user("Hello?"), assistant("Good day."), user("And 2+2?"), assistant("Four é."), user("Thanks"), assistant("Bye.")],
+    "plain": [
+        user("Hello?"),
+        assistant("Good day."),
+        user("And 2+2?"),
+        assistant("Four é."),
+        user("Thanks"),
+        assistant("Bye."),
+    ],
     "reasoning": [
         user("Hello?"),
         assistant("<think>\nfirst thought\n</think>\n\nGood day."),
@@ -57,8 +64,15 @@ each_template = pytest.mark.parametrize(
 def attempt(tokenizer, messages, tools, prompt=True):
     """The template's text, with arguments in whichever form it takes, or None."""
     as_json = [
-        m | {"tool_calls": [c | {"function": c["function"] | {"arguments": json.dumps(c["function"]["arguments"])}} for c in m["tool_calls"]]}
-        if "tool_calls" in m else m
+        m
+        | {
+            "tool_calls": [
+                c | {"function": c["function"] | {"arguments": json.dumps(c["function"]["arguments"])}}
+                for c in m["tool_calls"]
+            ]
+        }
+        if "tool_calls" in m
+        else m
         for m in messages
     ]
     as_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
@@ -89,7 +103,8 @@ def written(tokenizer, messages, tools):
         )
     whole = attempt(tokenizer, messages, tools, prompt=False) or ""
     if reply["tool_calls"][0]["function"]["arguments"]["city"] not in whole:
-        return f"{'</think>' if opened else ''}<tool_call>{json.dumps(reply['tool_calls'][0]['function'])}</tool_call>{stop}"
+        call = json.dumps(reply["tool_calls"][0]["function"])
+        return f"{'</think>' if opened else ''}<tool_call>{call}</tool_call>{stop}"
     shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
     text = whole[len(shared if shared == prompt else re.sub(r"<[^<>]*$", "", shared)) :]
     if "sunny" in whole and "<|im_start|>" in text:  # the reply changes how the result before it is written
