@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import cpuinfo
@@ -17,6 +18,7 @@ from benchmarks.peers.harness import ROOT, Row
 
 DOCS = ROOT / "docs"
 RECORD = Path(__file__).with_name("results.json")
+UNFINISHED = "**This run ended in an error or was stopped, so rows may be missing.**"
 
 
 def topic_names() -> list[str]:
@@ -32,14 +34,16 @@ def machine() -> str:
     return f"{cpu} ({os.cpu_count()} cores), torch {torch.__version__}"
 
 
-def measure(name: str) -> report.Topic:
+def measure(name: str) -> Iterator[report.Topic]:
+    """The topic after each of its rows, marked as unfinished, and then the whole of it."""
     module = importlib.import_module(f"benchmarks.peers.{name}")
     title, _, workload = inspect.getdoc(module).partition("\n")
-    rows = []
+    topic = report.Topic(name, title.rstrip("."), workload.strip().replace("``", "`"), machine(), [])
     for row in module.run():
-        print(f"{row.case}: {report.quantity(row.ours, row.unit)}", file=sys.stderr, flush=True)
-        rows.append(row)
-    return report.Topic(name, title.rstrip("."), workload.strip().replace("``", "`"), machine(), rows)
+        print(report.table([row]).splitlines()[-1], file=sys.stderr, flush=True)
+        topic.rows.append(row)
+        yield dataclasses.replace(topic, workload=f"{topic.workload}\n\n{UNFINISHED}".strip())
+    yield topic
 
 
 def publish(topic: report.Topic) -> None:
@@ -64,10 +68,11 @@ def main() -> int:
         parser.error(f"no topic named {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
     names = args.topics or known
     if len(names) == 1:
-        topic = measure(names[0])
+        # Each row is saved as it comes, so that a crash or a kill loses none of those before it.
+        for topic in measure(names[0]):
+            if not args.print_only:
+                publish(topic)
         print(report.section(topic))
-        if not args.print_only:
-            publish(topic)
         return 0
     # Each topic gets a new process, so that none inherits another's threads, caches or heap.
     command = [sys.executable, "-m", "benchmarks.peers", *(["--print-only"] if args.print_only else [])]

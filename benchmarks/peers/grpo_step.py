@@ -7,7 +7,7 @@ prompt once and records nothing. The prompts are GSM8K's first two where ``LLM_D
 ``gsm8k/train.jsonl``.
 
 Two of these would not fit in a small machine, so each runs alone in a new process: one step to warm up, then
-two that are timed (one for TorchRL and the bare loop). Ours runs straight after TRL.
+two that are timed (one for TorchRL and the bare loop). TRL runs straight after ours.
 """
 
 import multiprocessing
@@ -16,6 +16,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.peers import grpo_loops
 from benchmarks.peers.harness import Row, peak_bytes
+
+PEERS = [
+    ("TRL GRPOTrainer", grpo_loops.trl, 3),
+    ("bare loop", grpo_loops.bare, 2),
+    ("TorchRL", grpo_loops.torchrl, 2),
+]
 
 
 def time_steps(loop, steps):
@@ -31,14 +37,17 @@ def measure(loop, steps):
 
 
 def run():
-    source = "GSM8K" if grpo_loops.GSM8K.exists() else "stand-in"
-    trl = measure(grpo_loops.trl, 3)
+    step = f"step, {'GSM8K' if grpo_loops.GSM8K.exists() else 'stand-in'} prompts"
     our_seconds, our_peak = measure(grpo_loops.ours, 3)
-
-    def rows(peer, seconds, peak):
-        yield Row(f"step, {source} prompts", "s", our_seconds, peer, seconds)
-        yield Row("peak memory", "B", our_peak, peer, peak, note=f"{our_peak / peak:.0%} of theirs")
-
-    yield from rows("TRL GRPOTrainer", *trl)
-    yield from rows("TorchRL", *measure(grpo_loops.torchrl, 2))
-    yield from rows("bare loop", *measure(grpo_loops.bare, 2))
+    failures = []
+    for peer, loop, steps in PEERS:
+        try:
+            seconds, peak = measure(loop, steps)
+        except Exception as error:  # Even a peer that runs out of memory must not cost the others' figures.
+            failures.append(error)
+            yield Row(step, "s", our_seconds, peer, note=f"the peer failed with {type(error).__name__}")
+        else:
+            yield Row(step, "s", our_seconds, peer, seconds)
+            yield Row("peak memory", "B", our_peak, peer, peak, note=f"{our_peak / peak:.0%} of theirs")
+    if failures:
+        raise ExceptionGroup("These peers failed", failures)

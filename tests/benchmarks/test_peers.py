@@ -1,8 +1,13 @@
+import contextlib
+import shutil
+import sys
 import time
+import types
 from xml.etree import ElementTree
 
 import pytest
 
+from benchmarks.peers import __main__ as command
 from benchmarks.peers import report
 from benchmarks.peers.harness import ROOT, Remote, Row, interleave, peak_memory, race
 
@@ -44,3 +49,42 @@ def test_the_page_and_chart_are_redrawn_from_the_rows():
     assert r"| a\|b <c> | 2 ms | peer | 5 ms | 2.50x |" in page
     assert report.rewrite(page, topics) == page
     assert "a|b <c> (peer)" in ElementTree.fromstring(report.chart(topics)).itertext()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_rows_before_a_failure_are_published_and_marked(monkeypatch, tmp_path, fails):
+    def run():
+        yield Row("first", "s", 1, "peer", 3)
+        if fails:
+            raise MemoryError
+
+    topic = types.ModuleType("benchmarks.peers.demo", "A demo.")
+    topic.run = run
+    shutil.copy(ROOT / "docs/performance.md", tmp_path)
+    monkeypatch.setitem(sys.modules, topic.__name__, topic)
+    monkeypatch.setattr(sys, "argv", ["peers", "demo"])
+    monkeypatch.setattr(command, "topic_names", lambda: ["demo"])
+    monkeypatch.setattr(command, "machine", lambda: "a CPU")
+    monkeypatch.setattr(command, "DOCS", tmp_path)
+    monkeypatch.setattr(command, "RECORD", tmp_path / "results.json")
+    with pytest.raises(MemoryError) if fails else contextlib.nullcontext():
+        command.main()
+    page = (tmp_path / "performance.md").read_text(encoding="utf-8")
+    assert "| first | 1 s | peer | 3 s | 3.00x |" in page
+    assert (command.UNFINISHED in page) == fails
+
+
+def test_a_peer_that_fails_its_grpo_step_costs_no_other_figure(monkeypatch):
+    from benchmarks.peers import grpo_loops, grpo_step
+
+    def measure(loop, steps):
+        if loop is grpo_loops.trl:
+            raise MemoryError
+        return (1, 100) if loop is grpo_loops.ours else (2, 400)
+
+    monkeypatch.setattr(grpo_step, "measure", measure)
+    rows = []
+    with pytest.raises(ExceptionGroup):
+        rows.extend(grpo_step.run())
+    assert [row.ratio for row in rows] == [None, 2, 4, 2, 4]
+    assert "MemoryError" in rows[0].note
