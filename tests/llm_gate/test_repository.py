@@ -69,3 +69,8 @@ def test_the_script_finds_where_the_change_started(outside):
     repo.commit({"a": "4"})
     assert base() == fork
     assert base(BASE="v1") == "v1"
+    repo.git("update-ref", "refs/remotes/origin/main", "HEAD")
+    assert base() == "HEAD~1", "the local main is stale"
+    repo.write({".venv/bin/python": '#!/bin/sh\necho "$@"\n'})
+    (repo.root / ".venv/bin/python").chmod(0o755)
+    assert base(PYTHON="false") == "HEAD~1", "make passes on the PYTHON that built .venv"
