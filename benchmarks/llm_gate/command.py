@@ -35,7 +35,7 @@ def main(config: pytest.Config) -> int:
         print("The benchmark gate was interrupted.", file=sys.stderr)
         return pytest.ExitCode.INTERRUPTED
     if not outcome.results:
-        print("No test here uses the benchmark fixture, so there is nothing to compare.", file=sys.stderr)
+        print("No selected test uses the benchmark fixture, so there is nothing to compare.", file=sys.stderr)
         return pytest.ExitCode.NO_TESTS_COLLECTED
     print(f"\n{report.as_text(outcome)}", end="")
     for path, render in outputs:

@@ -59,7 +59,9 @@ class Gate:
             compared = [result for result in results if result.status is None]
             self._base = trees.overlay(self._work, self._orig, suite) if compared else self._orig
             base = orig if self._base == self._orig else spawn(self._base, self._files_of(compared))
-            self._log(f"Comparing {len(compared)} benchmarks with {self._settings.ref} ({self._commit[:12]})")
+            self._log(
+                f"Benchmarks to compare with {self._settings.ref} ({self._commit[:12]}): {len(compared)}"
+            )
             self._compare_all(compared, change, [base, orig])
             # These come last, so that both sides have the same history during the comparisons.
             for result in results:
@@ -96,7 +98,9 @@ class Gate:
                 results.append(Result(name, Status.NEW))
         if not any("::" in target for target in self._targets):
             gone = [name for name in old_names if name not in names and not change.why_not(name)]
-            results += [Result(name, Status.REMOVED) for name in gone]
+            for name in gone:
+                reason = change.why_skipped(name)
+                results.append(Result(name, Status.SKIPPED if reason else Status.REMOVED, reason or ""))
         return results
 
     def _confirm(self, results: list[Result]) -> None:
@@ -112,8 +116,8 @@ class Gate:
     def _compare_all(self, results: list[Result], change: Side, bases: list[Side]) -> None:
         for result in results:
             self._compare(result, change, list(dict.fromkeys(bases)))
-            estimate = f"{result.measurements[-1].estimate.value:+.1%}" if result.measurements else ""
-            self._log(f"  {result.name} {estimate} {result.status or 'to be measured again'}")
+            estimate = f" {result.measurements[-1].estimate.value:+.1%}" if result.measurements else ""
+            self._log(f"  {result.name}{estimate} {result.status or 'to be measured again'}")
 
     def _compare(self, result: Result, change: Side, bases: list[Side]) -> None:
         """Measure against the first of ``bases`` that can run the benchmark."""

@@ -76,7 +76,9 @@ def _tables(outcome: Outcome) -> dict[str, list[list[str]]]:
 def warnings(outcome: Outcome) -> list[str]:
     """What a reader should know before trusting a pass."""
     notes = []
-    if any(result.estimate for result in outcome.results) and not outcome.imported["base"]:
+    if not any(result.estimate for result in outcome.results):
+        notes.append("No benchmark ran on both sides, so nothing was compared.")
+    elif not outcome.imported["base"]:
         notes.append("The benchmarks imported none of the repository's code, so both sides ran the same.")
     if outcome.shared_extensions:
         notes.append(
@@ -94,7 +96,7 @@ def _summary(outcome: Outcome) -> list[str]:
     lines = [
         f"Repo HEAD is {settings.ref} ({outcome.commit[:12]}). "
         "Change is in time per call, with its 95% interval: + is slower.",
-        f"Each side imported its own code: {len(outcome.imported['change'])} modules of the working tree, "
+        f"Each side imported its own code. Modules: {len(outcome.imported['change'])} of the working tree, "
         f"{len(outcome.imported['base'])} of {settings.ref}.",
         *(f"Warning: {note}" for note in warnings(outcome)),
         f"Total benchmarks: {totals['benchmarks']}. Improved: {totals['improved']}. "

@@ -54,6 +54,12 @@ class Stopped(Exception):
         self.side, self.detail, self.skipped = side, detail, skipped
 
 
+def _above(name: str, notes: dict[str, str]) -> str | None:
+    """The note on the file of benchmark ``name``, or on a folder that holds it."""
+    file = Path(file_of(name))
+    return next((text for place, text in notes.items() if file.is_relative_to(file_of(place))), None)
+
+
 class Side:
     """A worker in ``tree`` that collects ``targets``. It starts when first needed, and again if it dies."""
 
@@ -71,7 +77,7 @@ class Side:
             return
         project, settings = self._project, self._project.settings
         folder = Path(tempfile.mkdtemp(dir=self.tree.parent))
-        self._log, self._collected = folder / "log", None
+        self._log, self._log_start, self._collected = folder / "log", 0, None
         self._connection, theirs = multiprocessing.Pipe()
         directory = self.tree / os.path.relpath(settings.directory, project.root)
         inside = settings.directory.is_relative_to(project.root) and directory.is_dir()
@@ -88,7 +94,7 @@ class Side:
             )
         root = re.compile(re.escape(str(project.root)) + "(?=/|$)")
         arguments = [root.sub(lambda _: str(self.tree), argument) for argument in settings.arguments]
-        arguments += [f"--basetemp={folder}/tmp", "--maxfail=0", *self._targets]
+        arguments += [f"--basetemp={folder}/tmp", "--maxfail=0", "--no-header", *self._targets]
         self.send(root=project.root, tree=self.tree, files=project.files, arguments=arguments)
 
     def _environment(self) -> dict[str, str]:
@@ -104,19 +110,26 @@ class Side:
             try:
                 self._collected = self.receive()
             except Stopped as stopped:
+                if missing := re.search(r"^ERROR: not found: (.*)", stopped.detail, re.MULTILINE):
+                    raise GateError(f"no such test: {missing[1].removeprefix(f'{self.tree}/')}") from None
                 self._collected, self._targets = {"names": [], "errors": {".": stopped.detail}}, []
         return self._collected["names"], self._collected["errors"]
 
     def why_not(self, name: str) -> str | None:
         """The collection error that hides benchmark ``name``, if one does."""
-        errors = self.collect()[1].items()
-        return next((text for at, text in errors if Path(file_of(name)).is_relative_to(file_of(at))), None)
+        return _above(name, self.collect()[1])
+
+    def why_skipped(self, name: str) -> str | None:
+        """The reason that the file or folder of benchmark ``name`` gave, if it skipped itself whole."""
+        self.collect()
+        return _above(name, (self._collected or {}).get("skips", {}))
 
     def prepare(self, name: str) -> None:
         """Make sure that a worker is running, and that it has collected benchmark ``name``."""
         self.start()
         if name not in self.collect()[0]:
             raise Stopped(self, self.why_not(name) or "It was not collected again. Is its id random?")
+        self._log_start = self._log.stat().st_size  # What came before is about other benchmarks.
 
     def send(self, **message: Any) -> None:
         self._answered = False
@@ -153,7 +166,7 @@ class Side:
         raise self._death(f"Its process {cause}")
 
     def _death(self, cause: str) -> Stopped:
-        lines = self._log.read_text(errors="replace").splitlines()
+        lines = self._log.read_bytes()[self._log_start :].decode(errors="replace").splitlines()
         ours = ("/_pytest/", "/pluggy/", "/llm_gate/", "/pytest_benchmark/", "Extension modules:")
         tail = "\n".join([line for line in lines if not any(part in line for part in ours)][-30:])
         return Stopped(self, f"{tail}\n{cause}.".lstrip())

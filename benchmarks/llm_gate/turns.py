@@ -18,6 +18,8 @@ from typing import Any
 
 from llm_gate import meters
 
+__tracebackhide__ = True  # A benchmark's traceback shows its own frames, and not the gate's.
+
 Message = dict[str, Any]
 Runner = Callable[[range | None], Any]
 """pytest-benchmark's timing loop: seconds for a range of calls, or (seconds, result) for None."""

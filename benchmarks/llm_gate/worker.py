@@ -11,6 +11,8 @@ import pytest
 from llm_gate.imports import Redirect
 from llm_gate.turns import Message, Turns
 
+__tracebackhide__ = True  # A benchmark's traceback shows its own frames, and not the gate's.
+
 
 class Worker:
     """The pytest plugin that takes the place of the test loop."""
@@ -20,6 +22,7 @@ class Worker:
     def __init__(self, connection: Connection, tree: Path, redirect: Redirect) -> None:
         self._connection, self._tree, self._redirect = connection, tree, redirect
         self._errors: dict[str, str] = {}
+        self._skips: dict[str, str] = {}
         self._reports: list[pytest.TestReport] = []
 
     def _name(self, node: pytest.Item | pytest.Collector) -> str:
@@ -32,6 +35,8 @@ class Worker:
         report = yield
         if report.failed:
             self._errors[self._name(collector)] = report.longreprtext
+        elif report.skipped:
+            self._skips[self._name(collector)] = _why_skipped(report)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -41,7 +46,8 @@ class Worker:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._take_over_fixture()
         items = {self._name(i): i for i in session.items if "benchmark" in getattr(i, "fixturenames", ())}
-        reply: Message = {"event": "collected", "names": list(items), "errors": self._errors}
+        found = {"names": list(items), "errors": self._errors, "skips": self._skips}
+        reply: Message = {"event": "collected", **found}
         while True:
             self._connection.send(reply | {"proof": self._redirect.proof()})
             name = self._connection.recv().get("name")
@@ -77,12 +83,16 @@ class Worker:
                 if report.failed:
                     return {"event": "failed", "detail": report.longreprtext}
                 if report.skipped:
-                    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
-                    return {"event": "skipped", "detail": reason.removeprefix("Skipped: ")}
+                    return {"event": "skipped", "detail": _why_skipped(report)}
             if self._turns.finished:
                 return {"event": "passed"}
             if self._turns.rounds == rounds:
                 return {"event": "skipped", "detail": "it timed no call with the benchmark fixture"}
+
+
+def _why_skipped(report: pytest.TestReport | pytest.CollectReport) -> str:
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
+    return reason.removeprefix("Skipped: ")
 
 
 def main(descriptor: int) -> int:

@@ -163,7 +163,8 @@ def test_a_benchmark_that_fails_dies_or_hangs_is_named_and_the_rest_still_run(ou
     }
     details = {name: result["detail"] for name, result in run.results.items()}
     assert "bad input" in details["test_raises"] and "absent" in details["test_other.py"]
-    assert "code 7" in details["test_dies"]
+    assert "llm_gate" not in details["test_raises"]
+    assert "code 7" in details["test_dies"] and "session starts" not in details["test_dies"]
     assert "hung" in details["test_hangs"] and "in hangs" in details["test_hangs"]
 
 
@@ -196,6 +197,14 @@ def test_a_revision_without_the_code_or_the_benchmarks_passes(outside):
     run = repo.gate("benchmarks/test_kit.py::test_work")
     assert (run.returncode, run.statuses) == (0, {"test_work": "new"})
     assert run.results["test_work"]["ops"] > 0
+    assert run.report["warnings"] == ["No benchmark ran on both sides, so nothing was compared."]
+
+
+def test_a_file_that_skips_itself_is_not_called_removed(outside):
+    repo = outside({"kit.py": FAST, "test_kit.py": BENCHMARK})
+    repo.write({"test_kit.py": "import pytest\npytest.importorskip('absent')\n" + BENCHMARK})
+    run = repo.gate()
+    assert run.statuses == {"test_work": "skipped"} and "absent" in run.results["test_work"]["detail"]
 
 
 def test_a_slow_spell_in_one_process_does_not_fail(outside, tmp_path):

@@ -74,6 +74,13 @@ def test_a_module_that_the_revision_lacks_is_not_borrowed_from_the_working_tree(
     assert "could not be compared" in run.stdout
 
 
+def test_a_repository_that_holds_the_gate_compares_with_a_revision_from_before_it(outside):
+    repo = outside({"kit.py": FAST, "test_kit.py": BENCHMARK})
+    shutil.copytree(Path(repo.env["PYTHONPATH"], "llm_gate"), repo.root / "tools/llm_gate")
+    repo.env["PYTHONPATH"] = str(repo.root / "tools")
+    assert repo.gate().results["test_work"]["ops_on_head"] > 0
+
+
 def test_a_process_that_a_benchmark_starts_gets_that_sides_code(outside, tmp_path):
     log = tmp_path / "log"
     suite = """

@@ -30,6 +30,7 @@ def test_without_pytest_benchmark_it_is_idle_until_asked_and_then_says_so(outsid
         (["--benchmark-gate-json=kit.py/report.json"], 4, "cannot write the report"),
         (["--benchmark-gate-build=exit 3"], 4, "exited with 3 on the working tree"),
         (["absent"], 4, "not found: absent"),
+        (["test_kit.py::test_typo"], 4, "no such test: test_kit.py::test_typo"),
         (["-k", "nothing"], 5, "nothing to compare"),
     ],
 )
