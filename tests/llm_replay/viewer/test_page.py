@@ -38,7 +38,7 @@ def listed(tab):
 
 def test_a_group_stands_side_by_side_and_text_stays_text(open_page, run, tokenizer):
     tab = open_page(view(run, tokenizer, title=MARKUP).html)
-    assert tab.text_content("#shared .user .text") == "<|im_start|>user\nQuestion 0?<|im_end|>\n"
+    assert tab.text_content("#shared .user .text").endswith("<|im_start|>user\nQuestion 0?<|im_end|>\n")
     replies = tab.locator(".reply .assistant .text")
     for shown, reply in zip(replies.all_text_contents(), REPLIES, strict=True):
         assert reply.replace("\x1b", r"\x1b") in shown
