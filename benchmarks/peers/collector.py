@@ -4,7 +4,8 @@
 or after a random 0-200 ms; the ideal time is then the slowest episode's. Our side renders the chat template,
 tokenises and builds the record. TorchRL's ``LLMCollector`` steps one batched ``ChatEnv`` that calls all the
 tools of a turn at once. It runs in text mode, which is far faster than its message histories, and only joins
-strings: no template, no tokens, no log-probs.
+strings: no template, no tokens, no log-probs. About one round in four meets a full pass of Python's garbage
+collector, which takes 0.4 s with these libraries loaded. The figures are medians of 9 rounds.
 """
 
 import asyncio
@@ -29,6 +30,7 @@ from tests.llm_envs.scripted import ScriptedPolicy
 
 GROUPS, GROUP_SIZE, TURNS = 32, 8, 4
 EPISODES = GROUPS * GROUP_SIZE
+ROUNDS = 9
 REPLY = "Let me look that up."
 
 
@@ -115,22 +117,25 @@ def share_outside_tokenising(collect):
     with contextlib.ExitStack() as stack:
         for owner, name in [(Template, "render"), (Codec, "encode"), (Codec, "decode")]:
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
-        start = time.perf_counter()
-        for _ in range(3):
+        shares = []
+        for _ in range(ROUNDS):
+            spent.clear()
+            start = time.perf_counter()
             collect()
-        return 1 - spent["tokenising"] / (time.perf_counter() - start)
+            shares.append(1 - spent["tokenising"] / (time.perf_counter() - start))
+        return float(np.median(shares))
 
 
 def run():
     torch.set_num_threads(1)
     tokenizer, peer = AutoTokenizer.from_pretrained(MODEL), "TorchRL LLMCollector"
     delays = np.random.default_rng(0).uniform(0, 0.2, (EPISODES, TURNS))
-    times = interleave({"ours": ours(tokenizer, delays), peer: torchrl(delays)})
+    times = interleave({"ours": ours(tokenizer, delays), peer: torchrl(delays)}, rounds=ROUNDS)
     ideal = float(delays.sum(1).max())
     yield Row("tools that take 0-200 ms", "s", times["ours"], peer, times[peer], "slowest episode", ideal)
 
     instant = ours(tokenizer, 0 * delays)
-    times = interleave({"ours": instant, peer: torchrl(0 * delays)})
+    times = interleave({"ours": instant, peer: torchrl(0 * delays)}, rounds=ROUNDS)
     turn, their_turn = (times[name] / delays.size for name in ("ours", peer))
     yield Row("a turn, tokenising included", "s", turn, peer, their_turn, note="TorchRL does not tokenise")
     own = turn * share_outside_tokenising(instant)

@@ -5,6 +5,7 @@ and values are never read, and their results are 0. ``values[i]`` is the value b
 targets, so they carry no gradient.
 """
 
+from functools import lru_cache
 from typing import TypedDict, Unpack
 
 import torch
@@ -85,7 +86,9 @@ def _steps(values: Tensor, offsets: Tensor | Trajectories, layout: Layout) -> St
         offsets = offsets.offsets
     total, device = values.shape[0], values.device
     offsets = _checked_offsets(torch.as_tensor(offsets), total).to(device, torch.int64)
-    count = offsets.shape[0] - 1
+    steps = Steps(offsets, *_plain_rows(total, offsets.shape[0] - 1, values.dtype, device))
+    if not layout:
+        return steps
 
     def column(name: str, given: Tensor | None, default: Tensor, unit: str = "row") -> Tensor:
         if given is None:
@@ -93,15 +96,20 @@ def _steps(values: Tensor, offsets: Tensor | Trajectories, layout: Layout) -> St
         given = torch.as_tensor(given).detach().to(default)
         return require_length(name, given, default.shape[0], unit)
 
-    mask = column("mask", layout.get("mask"), torch.ones(total, dtype=torch.bool, device=device), "token")
-    bootstrap = column(
-        "bootstrap", layout.get("bootstrap"), torch.zeros(count, dtype=values.dtype, device=device)
-    )
-    order = torch.arange(count, device=device)
+    mask = column("mask", layout.get("mask"), steps.mask, "token")
+    bootstrap = column("bootstrap", layout.get("bootstrap"), steps.bootstrap)
     if layout.get("episode") is None:
-        return Steps(offsets, mask, order, torch.ones(count, dtype=torch.bool, device=device), bootstrap)
-    episode, segment = column("episode", layout.get("episode"), order), layout.get("segment")
-    return Steps(offsets, mask, *_episode_order(episode, column("segment", segment, order)), bootstrap)
+        return steps._replace(mask=mask, bootstrap=bootstrap)
+    episode = column("episode", layout.get("episode"), steps.order)
+    segment = column("segment", layout.get("segment"), steps.order)
+    return Steps(offsets, mask, *_episode_order(episode, segment), bootstrap)
+
+
+@lru_cache(maxsize=1)
+def _plain_rows(total: int, count: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+    """The layout where each row is an episode and each token a step. Making it costs as much as a scan."""
+    mask, ends = (torch.ones(size, dtype=torch.bool, device=device) for size in (total, count))
+    return mask, torch.arange(count, device=device), ends, torch.zeros(count, dtype=dtype, device=device)
 
 
 def _checked_offsets(offsets: Tensor, total: int) -> Tensor:

@@ -7,6 +7,7 @@ Over an episode's policy tokens, from its last to its first::
 After the last, the value is the episode's bootstrap and the advantage is 0.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ def scan_on_cpu(
     return torch.from_numpy(advantages), torch.from_numpy(returns)
 
 
-@kernel
+@partial(kernel, fastmath={"contract"})  # each step waits for the last, and a fused multiply-add is quicker
 def _scan(
     rewards: Array, values: Array, steps: tuple[Array, ...], gamma: float, lam: float
 ) -> tuple[Array, Array]:
