@@ -59,7 +59,7 @@ def test_the_word_task_holds_words_out_and_rewards_the_word_alone():
         {p.info[key] for p in env.prompts for key in p.info} for env in script["load_task"](None)[:2]
     )
     assert (len(seen), len(unseen), seen & unseen) == (32, 16, set())
-    replies = {"Brazil.": 1, "brazil": 1, "It is Brazil": 0.5, "Brazil or banana": 0, "banana": 0, "": 0}
+    replies = {"Brazil.": 1, "a brazil": 1, "It is Brazil": 0.5, "Brazil or banana": 0, "banana": 0, "": 0}
     for reply, reward in replies.items():
         assert script["word_reward"]([{"content": reply}], {"right": "brazil", "wrong": "banana"}) == reward
 

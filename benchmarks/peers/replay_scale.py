@@ -1,7 +1,7 @@
 """A store of a million rows
 
 Rows of 64 tokens on average, on disk, in a full store that has just been opened. A turn is a sample of 256
-rows and then an extend by 400. The figure beside ours is our own at 100,000 rows. Private memory is the
+rows and then an extend by 400. The limit is our own figure at 100,000 rows. Private memory is the
 anonymous memory that opening a store of 100,000 rows and reading all of it leaves behind, for rows of 16 and
 of 256 tokens. Linux only.
 """
@@ -66,16 +66,14 @@ def run():
     torch.set_num_threads(1)
     fresh = ragged_rows(400, 64)
     with store_of(1_000_000) as large, store_of(100_000) as small:
-        yield race(
-            "open", functools.partial(reopen, large), {SMALL: functools.partial(reopen, small)}, seconds=1
-        )
+        ours, baseline = (functools.partial(reopen, folder) for folder in (large, small))
+        yield race("open", ours, {}, limit=(SMALL, baseline), seconds=1)
         for name, (sampler, size) in SAMPLERS.items():
             with (
                 ReplayBuffer.open(large, sampler=sampler()) as a,
                 ReplayBuffer.open(small, sampler=sampler()) as b,
             ):
                 ours, baseline = (functools.partial(turn, buffer, size, fresh) for buffer in (a, b))
-                yield race(f"sample and extend, {name}", ours, {SMALL: baseline})
-    yield Row(
-        "private memory, 256 tokens a row", "B", private_memory(256), "16 tokens a row", private_memory(16)
-    )
+                yield race(f"sample and extend, {name}", ours, {}, limit=(SMALL, baseline))
+    short = {"limit_name": "16 tokens a row", "limit": private_memory(16)}
+    yield Row("private memory, 256 tokens a row", "B", private_memory(256), **short)

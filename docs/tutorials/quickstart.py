@@ -33,6 +33,7 @@ WORDS = {
 def train(model, policy, env, path, steps, seed):
     model.get_input_embeddings().requires_grad_(False)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-5, fused=True)
+    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.25, total_iters=steps)
     buffer = ReplayBuffer(
         LazyMemmapStorage(100_000, path=path), GroupSampler(max_lag=1, max_uses=1), seed=seed
     )
@@ -51,17 +52,22 @@ def train(model, policy, env, path, steps, seed):
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
+                decay.step()
             collector.update_weights(model)
             progress.set_postfix(reward=f"{fresh.rows.reward.nanmean():.2f}")
     print(timer)
 
 
 def word_reward(messages, info):
-    """0.5 for naming the right word and not the other, and 0.5 for giving it alone and stopping."""
+    """0.5 for naming the right word and not the other, and 0.5 for giving it alone and stopping.
+
+    "A dog." counts as alone.
+    """
     reply = messages[-1]["content"].lower()
     words = re.findall(r"\w+", reply)
     named = info["right"] in words and info["wrong"] not in words
-    return 0.5 * named + 0.5 * (reply.removesuffix(".") == info["right"])
+    alone = re.fullmatch(rf"(an? )?{info['right']}\.?", reply) is not None
+    return 0.5 * named + 0.5 * alone
 
 
 def word_prompts(part):
@@ -108,7 +114,7 @@ def make_policy(args, model, tokenizer, sampling):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--data", type=Path, help="question/answer JSONL with numeric answers, such as GSM8K")
