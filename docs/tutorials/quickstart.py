@@ -1,4 +1,4 @@
-"""Train a small model by GRPO, on a CPU in about three minutes.
+"""Train a small model by GRPO, on a CPU in about two minutes.
 
 The task is "Which is a country: banana or Brazil?". The model mostly knows the answer already. What it
 learns is to give that one word and stop, also for words that it never trained on.
