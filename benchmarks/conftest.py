@@ -1,7 +1,17 @@
-"""Conditions that every benchmark runs under: one thread, a fixed seed, and CUDA kept honest."""
+"""Conditions that every benchmark runs under: one thread, a fixed seed and allocator, and honest CUDA."""
+
+import ctypes
+import platform
 
 import pytest
 import torch
+
+# glibc moves these two thresholds as it goes. By luck, one process then faults its large tensors in afresh
+# on every call and another does not, which can double a time. Setting them stops that.
+if platform.libc_ver()[0] == "glibc":
+    M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**28)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**21)
 
 
 @pytest.fixture(autouse=True)
