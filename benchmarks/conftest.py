@@ -7,11 +7,11 @@ import pytest
 import torch
 
 # glibc moves these two thresholds as it goes. By luck, one process then faults its large tensors in afresh
-# on every call and another does not, which can double a time. Setting them stops that.
+# on every call and another does not, which can double a time. Set high, they keep every process warm.
 if platform.libc_ver()[0] == "glibc":
     M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**28)
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**21)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
 
 
 @pytest.fixture(autouse=True)

@@ -70,7 +70,7 @@ def test_tree_attention(benchmark, attend):
 
 @pytest.mark.parametrize("entropy", [False, True], ids=["log_probs", "entropy"])
 def test_head(benchmark, entropy):
-    benchmark(head, *head_inputs(128, 16_384, 32), entropy)
+    benchmark(head, *head_inputs(32, 4096, 16), entropy)  # larger, its peak varies with the heap
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 96, 32), (8, 1, 16, 32)], ids=["group", "strangers"])
