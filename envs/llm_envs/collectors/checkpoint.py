@@ -16,6 +16,8 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
+from llm_data.files.writing import sync_path
+
 _NAME = re.compile(r"llm-checkpoint-(\d+)")
 
 
@@ -38,12 +40,12 @@ def new_checkpoint(path: Path, keep_last: int) -> Iterator[Path]:
         try:
             yield staging
             for written in [*staging.rglob("*"), staging]:
-                _flush(written)
+                sync_path(written)
             older = _checkpoints(path)
             staging.rename(path / f"llm-checkpoint-{max(older, default=0) + 1:06d}")
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        _flush(path)
+        sync_path(path)
         for number in sorted(older, reverse=True)[keep_last - 1 :]:
             shutil.rmtree(older[number].rename(staging))  # Renamed first, so none is ever seen half removed.
 
@@ -67,11 +69,3 @@ def _checksum(state: dict[str, Any]) -> str:
 
 def _checkpoints(path: Path) -> dict[int, Path]:
     return {int(match[1]): entry for entry in path.glob("*") if (match := _NAME.fullmatch(entry.name))}
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

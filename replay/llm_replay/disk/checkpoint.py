@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh64_hexdigest
 
+from llm_data.files.writing import sync_path
 from llm_replay.disk import files
 from llm_replay.disk.manifest import (
     MANIFEST,
@@ -52,7 +53,7 @@ def save(shelf: Shelf, capacity: Body, state: State, folder: Path) -> None:
         specs = _save_rows(shelf, folder)
         body = replace(capacity, state=_write_state(state, folder, shelf.index.tail))
         _publish(shelf, body, specs, folder)
-        files.sync(folder.parent)
+        sync_path(folder.parent)
 
 
 def read(folder: Path) -> tuple[StoreReader, State]:
@@ -106,16 +107,16 @@ def _save_rows(shelf: Shelf, folder: Path) -> list[SegmentSpec]:
         with contextlib.suppress(FileNotFoundError):  # A reader still maps files that the writer has deleted.
             specs = _link_segments(shelf, folder)
             # If a power cut took the store back to an older commit, its next writer would cut these files.
-            files.sync(shelf.folder / MANIFEST)
-            files.sync(shelf.folder)
+            sync_path(shelf.folder / MANIFEST)
+            sync_path(shelf.folder)
             return specs
     return _write_segment(shelf, folder)
 
 
 def _publish(shelf: Shelf, body: Body, specs: list[SegmentSpec], folder: Path) -> None:
     for spec in specs:
-        files.sync(folder / f"{spec.name}.data")
-        files.sync(folder / f"{spec.name}.index")
+        sync_path(folder / f"{spec.name}.data")
+        sync_path(folder / f"{spec.name}.index")
     body = replace(body, schema=shelf.schema.to_json() if shelf.schema else None, segments=tuple(specs))
     commit = Commit(shelf.index.head, shelf.index.version, specs[-1].extent if specs else Extent())
     replace_manifest(folder, Manifest(body, commit), durable=True)
@@ -151,5 +152,5 @@ def _write_state(state: State, folder: Path, key: int) -> dict[str, Any]:
     np.savez(content, **state.arrays)  # type: ignore[arg-type]
     file = folder / f"{name}.state"
     file.write_bytes(content.getbuffer())
-    files.sync(file)
+    sync_path(file)
     return {"name": name, "digest": xxh64_hexdigest(content.getbuffer()), "values": state.values}

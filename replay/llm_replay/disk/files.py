@@ -26,15 +26,6 @@ def write_at(descriptor: int, data: Any, offset: int) -> None:
         view, offset = view[written:], offset + written
 
 
-def sync(path: Path) -> None:
-    """Make a file, or a folder's list of names, survive a loss of power."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def lock(folder: Path) -> filelock.BaseFileLock:
     """Become the folder's only writer. The system lets go of the lock when the process dies."""
     held = filelock.FileLock(folder / "lock", thread_local=False)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh64_intdigest
 
+from llm_data.files.writing import sync_path
 from llm_replay.disk import files
 from llm_replay.errors import damaged
 
@@ -175,11 +176,11 @@ def replace_manifest(folder: Path, manifest: Manifest, durable: bool) -> None:
     staged = folder / f"{MANIFEST}.new"
     staged.write_bytes(manifest.commit_record() + manifest.body.encoded[0])
     if durable:
-        files.sync(staged)
-        files.sync(folder)
+        sync_path(staged)
+        sync_path(folder)
     staged.replace(folder / MANIFEST)
     if durable:
-        files.sync(folder)
+        sync_path(folder)
 
 
 def remove_unlisted(folder: Path, manifest: Manifest | None) -> None:

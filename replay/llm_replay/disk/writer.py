@@ -8,6 +8,7 @@ from typing import Self
 
 from filelock import BaseFileLock
 
+from llm_data.files.writing import sync_path
 from llm_replay.disk import files
 from llm_replay.disk.files import Mapping
 from llm_replay.disk.manifest import (
@@ -40,7 +41,7 @@ class StoreWriter(StoreReader):
             self._tidy()
             if durable:  # An earlier writer may not have been.
                 for path in (*folder.iterdir(), folder):
-                    files.sync(path)
+                    sync_path(path)
         except BaseException:
             lock.release()
             raise
@@ -53,7 +54,7 @@ class StoreWriter(StoreReader):
         _refuse_existing(folder)
         replace_manifest(folder, Manifest(body), durable)
         if durable:
-            files.sync(folder.parent)
+            sync_path(folder.parent)
         return cls(folder, lock, durable)
 
     @classmethod
