@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from llm_data.chat import Transcript, parse_reply, tokenize_chats
-from llm_envs.environments import ChatEnv, Limits, play_group
+from llm_data import Transcript, parse_reply, tokenize_chats
+from llm_envs import ChatEnv, Limits
+from llm_envs.environments.rollout import play_group
 from tests.llm_data.chat.dialogues import CHATML, FORGETFUL, TOOLS, assistant, encode, make_tokenizer, user
 from tests.llm_envs.scripted import ScriptedPolicy
 

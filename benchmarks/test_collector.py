@@ -4,10 +4,8 @@ import pytest
 import torch
 
 from llm_data.timing import StageTimer, stage
-from llm_envs.collectors import Collector
+from llm_envs import ChatEnv, Collector, Sampling, TransformersPolicy
 from llm_envs.collectors.loop import run
-from llm_envs.environments import ChatEnv
-from llm_envs.policies import Sampling, TransformersPolicy
 from llm_envs.policies.transformers.linear import linear
 from tests.llm_envs.scripted import ScriptedPolicy
 

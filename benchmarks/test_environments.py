@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from llm_envs.environments import ChatEnv, Env, Limits, Step, play_group
+from llm_envs import ChatEnv, Env, Limits, Step
+from llm_envs.environments.rollout import play_group
 from tests.llm_data.chat.dialogues import CHATML, encode, make_tokenizer
 from tests.llm_envs.scripted import ScriptedPolicy
 

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from llm_data.files import IndexedDataset, collate, from_arrow, read_chats, to_arrow, write_indexed
-from llm_data.record import Trajectories
+from llm_data import Trajectories, read_chats
+from llm_data.files import IndexedDataset, collate, from_arrow, to_arrow, write_indexed
 
 ROWS, LENGTH, VOCAB = 128, 512, 50_000
 

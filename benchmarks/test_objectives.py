@@ -3,10 +3,7 @@
 import pytest
 import torch
 
-from llm_data.auditing import audit
-from llm_data.objectives import dpo_loss, gae, group_advantages, policy_loss, token_rewards
-from llm_data.record import Trajectories
-from llm_data.scoring import Scores
+from llm_data import Scores, Trajectories, audit, dpo_loss, gae, group_advantages, policy_loss, token_rewards
 
 ROWS, LENGTH, PROMPT = 32, 512, 128
 

@@ -3,7 +3,7 @@ import pickle
 import pytest
 import torch
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 
 
 def make_batch(rows):

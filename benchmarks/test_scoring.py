@@ -3,9 +3,8 @@
 import pytest
 import torch
 
+from llm_data import Trajectories, score
 from llm_data.kernels.trie import build_trie
-from llm_data.record import Trajectories
-from llm_data.scoring import score
 from llm_data.scoring.attention import flash, flex, tiles
 from llm_data.scoring.attention.tree import Options
 from llm_data.scoring.head import Choices, Squash, linear_head

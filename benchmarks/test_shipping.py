@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 from llm_data.shipping import receive_batch, ship, view_tensors
 
 

@@ -1,30 +1,29 @@
 """The record of a rollout, and what is computed from it."""
 
-from llm_data.auditing import AuditReport, Finding, audit
-from llm_data.chat import ChatTemplateError, Transcript, parse_reply, tokenize_chats
-from llm_data.files import Chat, ChatFileError, read_chats
-from llm_data.objectives import (
-    AdaptiveKL,
-    Loss,
-    Windows,
-    discounted_returns,
-    dpo_loss,
-    gae,
-    group_advantages,
-    kl_estimate,
-    kl_rewards,
-    mean_metrics,
-    policy_loss,
-    reduce_loss,
-    reward_model_loss,
-    sft_loss,
-    td_returns,
-    token_rewards,
-    value_loss,
-    whiten,
-)
-from llm_data.record import Finish, LLMData, LLMInput, LLMOutput, Role, Rows, Tokens, Trajectories, Turns
-from llm_data.scoring import Packed, Scores, SlowScoringWarning, gather_scores, pack, score
+from llm_data.auditing.checks import audit
+from llm_data.auditing.report import AuditReport, Finding
+from llm_data.chat.finished import tokenize_chats
+from llm_data.chat.parsing import parse_reply
+from llm_data.chat.template import ChatTemplateError
+from llm_data.chat.transcript import Transcript
+from llm_data.files.chats import ChatFileError, read_chats
+from llm_data.files.forms import Chat
+from llm_data.objectives.baselines import group_advantages, whiten
+from llm_data.objectives.estimators import discounted_returns, gae, td_returns, token_rewards
+from llm_data.objectives.kl import AdaptiveKL, kl_estimate, kl_rewards
+from llm_data.objectives.pairs import dpo_loss, reward_model_loss
+from llm_data.objectives.policy import policy_loss
+from llm_data.objectives.reductions import Loss, mean_metrics, reduce_loss
+from llm_data.objectives.supervised import sft_loss, value_loss
+from llm_data.objectives.windows import Windows
+from llm_data.record.fields import Finish, Role
+from llm_data.record.padded import LLMData, LLMInput, LLMOutput
+from llm_data.record.parts import Rows, Tokens, Turns
+from llm_data.record.trajectories import Trajectories
+from llm_data.scoring.gather import gather_scores
+from llm_data.scoring.packed import Packed, pack
+from llm_data.scoring.probe import SlowScoringWarning
+from llm_data.scoring.scores import Scores, score
 from llm_data.timing import StageTimer, stage
 
 __all__ = [

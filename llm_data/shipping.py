@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 
 class Shipped(NamedTuple):

@@ -15,7 +15,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from benchmarks.peers.harness import Row
-from llm_data.files import read_chats
+from llm_data import read_chats
 from tests.conftest import MODEL
 from tests.llm_data.chat.agent_runs import replay, script, with_template
 

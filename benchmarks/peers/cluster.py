@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.peers.harness import Row, interleave
-from llm_data.record import Trajectories, new_ids
+from llm_data import Trajectories
+from llm_data.record.fields import new_ids
 from llm_data.shipping import ship
 from llm_replay import GroupSampler, LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 from llm_replay.cluster import RayBuffer

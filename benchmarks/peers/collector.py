@@ -23,8 +23,7 @@ from transformers import AutoTokenizer
 from benchmarks.peers.harness import Row, interleave
 from llm_data.chat.codec import Codec
 from llm_data.chat.template import Template
-from llm_envs.collectors import Collector
-from llm_envs.environments import Env, Step
+from llm_envs import Collector, Env, Step
 from tests.conftest import MODEL
 from tests.llm_envs.scripted import ScriptedPolicy
 

@@ -11,7 +11,7 @@ import torch
 from torchrl.objectives.value import functional
 
 from benchmarks.peers.harness import race
-from llm_data.objectives import gae, td_returns
+from llm_data import gae, td_returns
 
 ROWS, STEPS, GAMMA, LAMBDA = 32, 512, 0.99, 0.95
 

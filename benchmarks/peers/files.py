@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.peers.harness import Remote, Row, interleave, race
+from llm_data import Trajectories
 from llm_data.files import read_trajectories, to_arrow, write_trajectories
-from llm_data.record import Trajectories
 from llm_replay.cli import importing
 from llm_replay.cli.main import build_parser
 

@@ -66,11 +66,8 @@ def padded_prompts(tokenizer, chats):
 
 
 def ours(steps, done):
-    from llm_data.objectives import group_advantages, policy_loss
-    from llm_data.scoring import score
-    from llm_envs.collectors import Collector
-    from llm_envs.environments import ChatEnv
-    from llm_envs.policies import Sampling, TransformersPolicy
+    from llm_data import group_advantages, policy_loss, score
+    from llm_envs import ChatEnv, Collector, Sampling, TransformersPolicy
     from llm_replay import GroupSampler, LazyTensorStorage, ReplayBuffer
 
     model, tokenizer, chats = load()

@@ -15,8 +15,8 @@ import torch
 from tensordict import TensorDict
 
 from benchmarks.peers.harness import Row
-from llm_data.chat import tokenize_chats
-from llm_data.record import Trajectories, new_ids
+from llm_data import Trajectories, tokenize_chats
+from llm_data.record.fields import new_ids
 from llm_replay import LazyMemmapStorage, ReplayBuffer
 
 

@@ -18,10 +18,8 @@ import numpy as np
 import torch
 
 from benchmarks.peers.harness import Remote, Row, interleave, race
-from llm_data.chat import tokenize_chats
+from llm_data import Trajectories, score, tokenize_chats
 from llm_data.kernels.trie import build_trie
-from llm_data.record import Trajectories
-from llm_data.scoring import score
 from llm_data.scoring.head import Choices, Squash, linear_head
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,9 +1,15 @@
 """What produces trajectories: environments, tools, rewards, policies and collectors."""
 
-from llm_envs.collectors import Collector, evaluate, latest_checkpoint, rewards_differ
-from llm_envs.environments import ChatEnv, Env, Episode, Limits, Prompt, Step, check_env
-from llm_envs.policies import Distribution, Policy, Reply, Request, Sampling, TransformersPolicy
-from llm_envs.policies.vllm import VLLMPolicy, VLLMServerPolicy
+from llm_envs.collectors.checkpoint import latest_checkpoint
+from llm_envs.collectors.local import Collector, evaluate
+from llm_envs.collectors.schedule import rewards_differ
+from llm_envs.environments.chat import ChatEnv
+from llm_envs.environments.checking import check_env
+from llm_envs.environments.env import Env, Limits
+from llm_envs.environments.protocol import Episode, Prompt, Step
+from llm_envs.policies.protocol import Distribution, Policy, Reply, Request, Sampling
+from llm_envs.policies.transformers.policy import TransformersPolicy
+from llm_envs.policies.vllm.policy import VLLMPolicy, VLLMServerPolicy
 
 __all__ = [
     "ChatEnv",

@@ -13,7 +13,7 @@ from llm_data.auditing.markers import read_markers
 from llm_data.auditing.mismatch import explain_gaps
 from llm_data.auditing.report import AuditReport
 from llm_data.auditing.sheet import Array, Sheet
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 
 def audit(

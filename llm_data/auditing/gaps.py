@@ -8,7 +8,7 @@ import torch
 
 from llm_data.auditing.fitting import Logits, probe
 from llm_data.auditing.sheet import Array, Sheet
-from llm_data.scoring import score
+from llm_data.scoring.scores import score
 
 EXACT = 1e-3  # float32 implementations agree to this
 _TOKENS_AT_ONCE = 4096

@@ -5,7 +5,7 @@ import numpy as np
 from llm_data.auditing.markers import Markers
 from llm_data.auditing.sheet import CUT_SHORT, Array, Sheet
 from llm_data.kernels.ragged import row_index
-from llm_data.record import Finish, Role
+from llm_data.record.fields import Finish, Role
 
 
 def _turns(sheet: Sheet, chosen: Array) -> Array:

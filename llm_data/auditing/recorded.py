@@ -5,7 +5,7 @@ from itertools import compress
 import numpy as np
 
 from llm_data.auditing.sheet import Array, Sheet
-from llm_data.record import Role
+from llm_data.record.fields import Role
 
 ROUNDING = 1e-4  # how far above 0 arithmetic can leave a log-prob
 IMPOSSIBLE = -1000.0  # no sampler draws a token this unlikely

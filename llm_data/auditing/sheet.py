@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from llm_data.auditing.faults import REMEDIES
 from llm_data.auditing.report import Finding
 from llm_data.objectives.grouping import drawn_episodes, leaders
-from llm_data.record import Finish, Trajectories
+from llm_data.record.fields import Finish
+from llm_data.record.trajectories import Trajectories
 
 Array = NDArray[Any]
 

@@ -10,7 +10,8 @@ from llm_data.chat.messages import Message, Schema, copy_messages
 from llm_data.chat.reasoning import closing_tag, opened_by, reasoning_of, without_empty_block
 from llm_data.chat.rows import EpisodeRows, join_episodes, new_id
 from llm_data.chat.template import Template, template_for, tool_schemas
-from llm_data.record import Finish, Role, Trajectories
+from llm_data.record.fields import Finish, Role
+from llm_data.record.trajectories import Trajectories
 
 _WRITTEN = Sample(nan, -1, Finish.STOP)
 

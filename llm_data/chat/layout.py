@@ -15,7 +15,7 @@ from llm_data.chat.frames import MARK
 from llm_data.chat.messages import ROLES, Message, Schema
 from llm_data.chat.reasoning import split_reasoning
 from llm_data.chat.template import Template
-from llm_data.record import Finish, Role
+from llm_data.record.fields import Finish, Role
 
 _LEAD = 6  # characters before a message's content that tell it from the same words elsewhere
 _MOST_LEADS = 8

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from llm_data.record import Role
+from llm_data.record.fields import Role
 
 Message: TypeAlias = dict[str, Any]
 Schema: TypeAlias = dict[str, Any]

@@ -15,7 +15,7 @@ from llm_data.chat.messages import Message, Schema, copy_messages, tool_call
 from llm_data.chat.parsing import Parser, has_channels, parse_reply
 from llm_data.chat.reasoning import closing_tag, split_reasoning
 from llm_data.chat.template import Template
-from llm_data.record import Finish
+from llm_data.record.fields import Finish
 
 _END = "6hzreplyend2kw7"
 

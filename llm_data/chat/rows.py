@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from llm_data.chat.layout import Piece, Sample
-from llm_data.record import Finish, Trajectories
-from llm_data.record.fields import DTYPES, FIELDS
+from llm_data.record.fields import DTYPES, FIELDS, Finish
 from llm_data.record.info import info_columns
+from llm_data.record.trajectories import Trajectories
 
 _NUMPY = {key: torch.empty(0, dtype=dtype).numpy().dtype for key, dtype in DTYPES.items()}
 _TURN_FIELDS = ("role", "start", "stop", "reward", "finish")

@@ -31,7 +31,7 @@ from llm_data.chat.messages import ROLES, Message, Schema, plain
 from llm_data.chat.reasoning import before_tags, split_reasoning
 from llm_data.chat.renderer import renderer_for
 from llm_data.extras import require
-from llm_data.record import Role
+from llm_data.record.fields import Role
 
 
 class ChatTemplateError(ValueError):

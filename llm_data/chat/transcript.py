@@ -18,7 +18,8 @@ from llm_data.chat.reasoning import opened_by
 from llm_data.chat.replies import ReplyReader, pair_results, stand_in, text_after_stand_in
 from llm_data.chat.rows import EpisodeRows, join_episodes, new_id
 from llm_data.chat.template import ChatTemplateError, NoToolsError, template_for, tool_schemas
-from llm_data.record import Finish, Role, Trajectories
+from llm_data.record.fields import Finish, Role
+from llm_data.record.trajectories import Trajectories
 
 
 class _Prompt(NamedTuple):

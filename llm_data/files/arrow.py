@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from llm_data.extras import require
-from llm_data.record import Trajectories
 from llm_data.record.fields import DTYPES, FIELDS, OFFSETS, RAGGED, Columns
+from llm_data.record.trajectories import Trajectories
 
 # Names without dots, which SQL would read as struct access.
 _NAMES = {

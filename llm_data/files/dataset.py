@@ -13,7 +13,7 @@ from llm_data.extras import require
 from llm_data.files.arrow import from_arrow
 from llm_data.files.tables import naming, open_table
 from llm_data.kernels.ragged import offsets_of
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 _IGNORED_LABEL = -100
 

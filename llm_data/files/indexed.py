@@ -22,8 +22,8 @@ from torch.utils.data import Dataset
 
 from llm_data.files.writing import PathLike, replacing
 from llm_data.kernels.ragged import offsets_of, positions
-from llm_data.record import Trajectories
 from llm_data.record.fields import coerce
+from llm_data.record.trajectories import Trajectories
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQ")

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from llm_data.files.writing import Batches, PathLike, each_batch, replacing
-from llm_data.record import Finish, Role, Trajectories
-from llm_data.record.fields import OFFSETS
+from llm_data.record.fields import OFFSETS, Finish, Role
+from llm_data.record.trajectories import Trajectories
 
 _LABELS = {"rows.finish": Finish, "turns.finish": Finish, "turns.role": Role}
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from llm_data.extras import require
 from llm_data.files.arrow import from_arrow, holds_trajectories, to_arrow
 from llm_data.files.writing import Batches, PathLike, each_batch, replacing
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 TABLE_SUFFIXES = (".parquet", ".arrow", ".feather")
 _ROW_GROUP_ROWS = 4096

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 Batches = Trajectories | Iterable[Trajectories]
 PathLike = str | os.PathLike[str]

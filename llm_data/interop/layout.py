@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from llm_data.kernels.ragged import offsets_of
-from llm_data.record import Trajectories
 from llm_data.record.fields import Columns
 from llm_data.record.info import info_columns
+from llm_data.record.trajectories import Trajectories
 
 CARRIED = "llm_data"
 _NATIVE = ("tokens.ids", "tokens.mask", "tokens.log_probs")

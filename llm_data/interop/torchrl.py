@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from llm_data.interop.layout import CARRIED, Layout, carry, restore, unpadded, widened
-from llm_data.record import Trajectories
 from llm_data.record.building import row_fields
+from llm_data.record.trajectories import Trajectories
 
 
 def to_torchrl(batch: Trajectories, pad_id: int) -> TensorDict:

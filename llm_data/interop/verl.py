@@ -11,8 +11,8 @@ from torch import Tensor
 
 from llm_data.files.records import as_json
 from llm_data.interop.layout import CARRIED, Layout, carry, restore, unpadded, widened
-from llm_data.record import Trajectories
 from llm_data.record.building import row_fields
+from llm_data.record.trajectories import Trajectories
 
 # verl's per-token results, and their names in `tokens.extra`.
 _TOKEN_FIELDS = {

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from llm_data.objectives.grouping import is_leader, leaders, set_max, set_sum
 from llm_data.objectives.refusals import refuse_rows, require_length
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 
 def group_advantages(

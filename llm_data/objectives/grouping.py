@@ -14,7 +14,7 @@ from torch import Tensor
 from llm_data.kernels.ragged import row_index
 
 if TYPE_CHECKING:
-    from llm_data.record import Trajectories
+    from llm_data.record.trajectories import Trajectories
 
 # Large and odd: adding multiples of it to an id gives ids that collide with no other in practice.
 _STRIDE = 0x1E3779B97F4A7C15

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llm_data.objectives.reductions import Trained
 from llm_data.objectives.refusals import refuse_tokens
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 Estimator = Literal["k1", "k2", "k3"]
 

@@ -13,7 +13,7 @@ from llm_data.objectives.kl import missing_reference, reference
 from llm_data.objectives.reductions import Loss, Trained, share
 from llm_data.objectives.refusals import refuse_rows, require_length
 from llm_data.objectives.totals import Totals, totals_of
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 if TYPE_CHECKING:
     from llm_data.scoring.scores import Scores

@@ -20,7 +20,7 @@ from llm_data.objectives.kl import (
 from llm_data.objectives.reductions import Loss, Reduction, Trained, reduce_loss
 from llm_data.objectives.refusals import refuse_rows
 from llm_data.objectives.totals import totals_of
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 if TYPE_CHECKING:
     from llm_data.scoring.scores import Scores

@@ -10,7 +10,7 @@ from torch import Tensor
 from llm_data.objectives.grouping import token_rows
 from llm_data.objectives.refusals import refuse_tokens, require_length
 from llm_data.objectives.totals import Totals, totals_of
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 Reduction = Literal["token_mean", "episode_mean", "fixed_length"]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from llm_data.objectives.reductions import Loss, Reduction, Trained, reduce_loss
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 if TYPE_CHECKING:
     from llm_data.scoring.scores import Scores

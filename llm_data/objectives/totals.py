@@ -24,7 +24,7 @@ from torch import Tensor
 from llm_data.objectives.grouping import drawn_episodes, drawn_groups, is_leader, set_sum, trained_per_row
 
 if TYPE_CHECKING:
-    from llm_data.record import Trajectories
+    from llm_data.record.trajectories import Trajectories
 
 Totals = dict[str, Tensor]
 _SUMMED = ("tokens", "episodes", "groups")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_data.scoring.head import Choices, chunked_head
 from llm_data.scoring.scores import Scores
 from llm_data.scoring.targets import Targets, targets_of

@@ -15,7 +15,7 @@ from llm_data.objectives.totals import shared_by_ranks, summed_over_ranks, total
 from llm_data.scoring.partition import Partition
 
 if TYPE_CHECKING:
-    from llm_data.record import Trajectories
+    from llm_data.record.trajectories import Trajectories
 
 Together = Literal["episode", "group"] | None
 

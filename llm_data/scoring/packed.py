@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from llm_data.kernels.ragged import positions
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 _IGNORED = -100
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from llm_data.kernels.ragged import gather_spans, offsets_of
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_data.scoring import rotary
 from llm_data.scoring.forward import Parts
 from llm_data.scoring.head import Choices, Squash, chunked_head, linear_head

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from llm_replay.samplers.slices import SliceSampler
 from llm_replay.samplers.uniform import EpochSampler, GroupSampler, UniformSampler
 from llm_replay.storages.in_memory import LazyTensorStorage, ListStorage
 from llm_replay.storages.memmap import LazyMemmapStorage
-from llm_replay.viewer import view
+from llm_replay.viewer.page import view
 
 __all__ = [
     "DamagedStore",

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_data.timing import stage, waiting
 from llm_replay.arguments import integers, positions_of, whole_number
 from llm_replay.disk import checkpoint

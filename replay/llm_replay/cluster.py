@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from llm_data.extras import require
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_data.shipping import receive_batch, ship
 from llm_data.timing import stage
 from llm_replay.buffer import ReplayBuffer, Sample

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 from llm_data.shipping import receive_batch, ship, view_tensors
 
 DTYPES = [torch.bool, torch.int8, torch.int64, torch.bfloat16, torch.float32]

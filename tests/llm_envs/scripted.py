@@ -3,7 +3,7 @@
 import asyncio
 import random
 
-from llm_data.record import Finish
+from llm_data import Finish
 from llm_envs.policies.protocol import Distribution, Reply, Sampling
 
 

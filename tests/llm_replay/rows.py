@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 from llm_replay import LazyMemmapStorage, LazyTensorStorage, ListStorage
 
 STORAGES = [ListStorage, LazyTensorStorage, LazyMemmapStorage]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 from llm_replay import (
     GroupSampler,
     LazyMemmapStorage,

@@ -60,7 +60,7 @@ def server(model_folder):
 @pytest.fixture(params=["in_process", "server"])
 def make_policy(request, tokenizer, model):
     """Makes a policy of each kind, whose engine holds the weights of ``model``."""
-    from llm_envs.policies.vllm import VLLMPolicy, VLLMServerPolicy
+    from llm_envs import VLLMPolicy, VLLMServerPolicy
 
     if request.param == "server":
         kind, engine = VLLMServerPolicy, request.getfixturevalue("server").url

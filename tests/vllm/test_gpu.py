@@ -5,8 +5,8 @@ import asyncio
 import pytest
 import torch
 
+from llm_envs import VLLMServerPolicy
 from llm_envs.policies.protocol import Request, Sampling
-from llm_envs.policies.vllm import VLLMServerPolicy
 from tests.vllm.engines import Server, free_port
 from tests.vllm.models import PROMPT, gap, tiny
 

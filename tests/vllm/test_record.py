@@ -3,8 +3,8 @@ import asyncio
 import torch
 from vllm import SamplingParams
 
-from llm_data.record import LLMOutput
-from llm_envs.policies.vllm import VLLMPolicy
+from llm_data import LLMOutput
+from llm_envs import VLLMPolicy
 from tests.vllm.models import log_probs
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm_data.extras import require
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_data.shipping import receive_batch
 from llm_data.timing import stage, waiting
 from llm_envs.cluster.broadcast import Broadcast, publish

@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 
 import torch
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_data.timing import stage, waiting
 from llm_envs.collectors.checkpoint import new_checkpoint, read_state, write_state
 from llm_envs.collectors.loop import run

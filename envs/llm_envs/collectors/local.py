@@ -6,7 +6,7 @@ from typing import Unpack
 
 import torch
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_envs.collectors.base import BaseCollector
 from llm_envs.collectors.player import Job
 from llm_envs.collectors.schedule import Schedule, Settings

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_envs.policies.protocol import Weights
 
 

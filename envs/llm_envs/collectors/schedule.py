@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_envs.collectors.player import Job
 
 _LEAST = {"group_size": 1, "groups_per_batch": 1, "max_lag": 0, "epochs": 1, "max_drops": 1}

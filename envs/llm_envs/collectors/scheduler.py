@@ -11,7 +11,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_data.timing import waiting
 from llm_envs.collectors.player import Player
 from llm_envs.collectors.schedule import Schedule

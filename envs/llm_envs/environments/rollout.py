@@ -16,7 +16,8 @@ from llm_data.chat.messages import Message, plain
 from llm_data.chat.rows import EpisodeRows, join_episodes, new_id
 from llm_data.chat.template import NoToolsError
 from llm_data.chat.transcript import Transcript
-from llm_data.record import Finish, Trajectories
+from llm_data.record.fields import Finish
+from llm_data.record.trajectories import Trajectories
 from llm_data.timing import stage
 from llm_envs.calling import call, describe
 from llm_envs.environments.env import Env

@@ -9,7 +9,8 @@ from typing import Any
 
 import xxhash
 
-from llm_data.record import Finish, Trajectories
+from llm_data.record.fields import Finish
+from llm_data.record.trajectories import Trajectories
 from llm_envs.collectors.loop import run
 from llm_envs.collectors.player import Job
 from llm_envs.environments.env import Env

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 
 from llm_data.chat.template import template_for
-from llm_data.record import Finish
+from llm_data.record.fields import Finish
 
 Weights: TypeAlias = torch.nn.Module | Mapping[str, torch.Tensor] | str | os.PathLike[str]
 """A model, its state dict, or a folder written by ``save_pretrained``."""

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from llm_data.chat import tokenize_chats
+from llm_data.chat.finished import tokenize_chats
 from llm_data.extras import require
-from llm_data.files import read_chats
+from llm_data.files.chats import read_chats
 from llm_data.files.tables import is_trajectory_file, read_trajectories
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_replay.buffer import ReplayBuffer
 
 

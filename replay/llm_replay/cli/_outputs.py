@@ -12,7 +12,7 @@ from tqdm import tqdm
 from llm_data.files.indexed import write_indexed
 from llm_data.files.jsonl import write_jsonl
 from llm_data.files.tables import TABLE_SUFFIXES, write_trajectories
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_replay.buffer import ReplayBuffer
 from llm_replay.cli._inputs import positive
 from llm_replay.storages.memmap import LazyMemmapStorage

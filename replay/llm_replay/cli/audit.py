@@ -5,7 +5,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from llm_data.auditing import AuditReport, Finding, audit
+from llm_data.auditing.checks import audit
+from llm_data.auditing.report import AuditReport, Finding
 from llm_replay.cli import _inputs
 
 

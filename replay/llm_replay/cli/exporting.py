@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_replay.cli._inputs import add_input_arguments, load_tokenizer, open_rollouts
 from llm_replay.cli._outputs import FORMATS, add_output_arguments, is_file_name, progress, write_file
 

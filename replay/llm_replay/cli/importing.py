@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from llm_data.chat import tokenize_chats
+from llm_data.chat.finished import tokenize_chats
 from llm_data.files.chats import ChatReader, read_chats
 from llm_data.files.forms import USUAL_COLUMNS, Chat
 from llm_data.files.indexed import IndexedDataset
 from llm_data.files.tables import count_trajectories, is_trajectory_file, iter_trajectories
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_replay.cli._inputs import load_tokenizer
 from llm_replay.cli._outputs import (
     FORMATS,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_replay.encoding.encode import Chunk, checked_bounds, encode
 from llm_replay.encoding.layout import REWARDS_DIFFER, STARTS_GROUP
 from llm_replay.encoding.schema import Schema, Tensors, flatten

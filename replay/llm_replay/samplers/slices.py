@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from llm_data.kernels.ragged import gather_spans, offsets_of, positions, row_index
-from llm_data.record import Trajectories
 from llm_data.record.fields import RAGGED
+from llm_data.record.trajectories import Trajectories
 from llm_replay.arguments import whole_number
 from llm_replay.encoding.index import Ints
 from llm_replay.encoding.layout import HAS_POLICY_TOKENS

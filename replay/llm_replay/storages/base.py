@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_replay.arguments import whole_number
 from llm_replay.disk import checkpoint
 from llm_replay.disk.checkpoint import State

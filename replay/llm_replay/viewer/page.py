@@ -11,8 +11,9 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from llm_data.auditing import Finding, audit
-from llm_data.record import Trajectories
+from llm_data.auditing.checks import audit
+from llm_data.auditing.report import Finding
+from llm_data.record.trajectories import Trajectories
 from llm_replay.viewer.episodes import episodes_of
 from llm_replay.viewer.sampling import choose_rows, summary_of
 from llm_replay.viewer.text import Speller, printable

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llm_data.kernels.ragged import row_index
 from llm_data.objectives.grouping import draws
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 Summary = dict[str, Tensor]
 """One value a row: every "rows.*" column, "lengths", and "version", its oldest token's or -1."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from llm_data.record import Trajectories
+from llm_data.record.trajectories import Trajectories
 from llm_replay.viewer.episodes import Plain, episodes_of
 from llm_replay.viewer.text import Speller
 

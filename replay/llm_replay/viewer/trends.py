@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_data.record import Finish
+from llm_data.record.fields import Finish
 from llm_replay.viewer.sampling import Summary
 
 MAX_POINTS = 200

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 
 QUESTIONS = ["Tell me about rivers.", "Write a short story about a fox."]
 

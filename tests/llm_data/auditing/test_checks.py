@@ -13,10 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from llm_data.auditing import audit
-from llm_data.chat import tokenize_chats
-from llm_data.files import read_chats
-from llm_data.record import Finish, Role, Trajectories
+from llm_data import Finish, Role, Trajectories, audit, read_chats, tokenize_chats
 from tests.llm_data.auditing.rollouts import prompt_ids, sample, tiny_model
 
 TAGS = r"<[|\uff5c][^<>\s]+[|\uff5c]>|<\w+_of_turn>|\[/?INST\]|</?think>"

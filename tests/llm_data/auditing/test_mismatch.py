@@ -13,8 +13,7 @@ from transformers import TemperatureLogitsWarper as Temperature
 from transformers import TopKLogitsWarper as TopK
 from transformers import TopPLogitsWarper as TopP
 
-from llm_data.auditing import audit
-from llm_data.record import Trajectories
+from llm_data import Trajectories, audit
 from tests.llm_data.auditing.rollouts import in_bfloat16, perturbed, sample, tiny_model
 
 slow = pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import copy
 
-from llm_data.chat import Transcript
+from llm_data import Transcript
 
 
 def with_template(tokenizer, path):

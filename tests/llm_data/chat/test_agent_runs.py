@@ -2,8 +2,7 @@
 
 import pytest
 
-from llm_data.chat import tokenize_chats
-from llm_data.files import read_chats
+from llm_data import read_chats, tokenize_chats
 from tests.llm_data.chat.agent_runs import replay, script, with_template
 from tests.llm_data.chat.dialogues import encode, render, trained_spans
 

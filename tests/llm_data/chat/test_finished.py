@@ -4,9 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_data.chat import ChatTemplateError, tokenize_chats
-from llm_data.files import read_chats
-from llm_data.record import Role
+from llm_data import ChatTemplateError, Role, read_chats, tokenize_chats
 from tests.llm_data.chat.dialogues import (
     CHATML,
     FORGETFUL,

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_data.chat import Transcript, parse_reply
+from llm_data import Transcript, parse_reply
 from tests.llm_data.chat.dialogues import CHATML, TOOLS, assistant, encode, make_tokenizer, user
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"

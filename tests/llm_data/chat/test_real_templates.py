@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 
-from llm_data.chat import ChatTemplateError, Transcript, tokenize_chats
+from llm_data import ChatTemplateError, Transcript, tokenize_chats
 from tests.llm_data.chat.dialogues import (
     TOOLS,
     assistant,

@@ -1,6 +1,6 @@
 import pytest
 
-from llm_data.chat import ChatTemplateError, Transcript
+from llm_data import ChatTemplateError, Transcript
 from tests.llm_data.chat.dialogues import CHATML, make_tokenizer, user
 
 

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from llm_data.chat import ChatTemplateError, Transcript
-from llm_data.record import Finish, Role, Trajectories
+from llm_data import ChatTemplateError, Finish, Role, Trajectories, Transcript
 from tests.llm_data.chat.dialogues import (
     CHATML,
     FORGETFUL,

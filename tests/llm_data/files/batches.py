@@ -3,7 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=5),

@@ -12,7 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_data.files import ChatFileError, read_chats, records
+from llm_data import ChatFileError, read_chats
+from llm_data.files import records
 
 
 def say(role, content, **rest):

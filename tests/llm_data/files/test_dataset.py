@@ -5,8 +5,8 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
+from llm_data import Trajectories
 from llm_data.files import IndexedDataset, TrajectoryDataset, collate, write_indexed, write_trajectories
-from llm_data.record import Trajectories
 from tests.llm_data.files.batches import MASKS, make_batch
 from tests.llm_data.scoring.models import tiny_model
 

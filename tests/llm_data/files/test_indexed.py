@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llm_data import Trajectories
 from llm_data.files import IndexedDataset, write_indexed
-from llm_data.record import Trajectories
 
 ROWS = [[5, 65_535, 0], [], [7]]
 

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llm_data import Trajectories
 from llm_data.files import (
     from_arrow,
     iter_trajectories,
@@ -18,7 +19,6 @@ from llm_data.files import (
     write_jsonl,
     write_trajectories,
 )
-from llm_data.record import Trajectories
 from tests.llm_data.files.batches import MASKS, batches, make_batch
 
 

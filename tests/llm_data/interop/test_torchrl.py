@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from tensordict import TensorDict, lazy_stack
 
+from llm_data import Trajectories
 from llm_data.interop import from_torchrl, to_torchrl
-from llm_data.record import Trajectories
 from tests.llm_data.files.batches import batches
 from tests.llm_data.scoring.models import plain_scores, tiny_model
 

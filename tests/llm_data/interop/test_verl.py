@@ -5,8 +5,8 @@ import pytest
 import torch
 from hypothesis import given
 
+from llm_data import Trajectories
 from llm_data.interop import from_verl, to_verl
-from llm_data.record import Trajectories
 from tests.llm_data.files.batches import MASKS, ROLLOUT_MASKS, batches, make_batch
 
 verl = pytest.importorskip("verl")

@@ -5,8 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from llm_data.record import Trajectories
-from llm_data.scoring import Scores
+from llm_data import Scores, Trajectories
 
 WORDS = 11
 

@@ -5,8 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_data.objectives import group_advantages, whiten
-from llm_data.record import Trajectories
+from llm_data import Trajectories, group_advantages, whiten
 from tests.llm_data.objectives.batches import episodes
 
 

@@ -5,19 +5,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_data.objectives import (
+from llm_data import (
     AdaptiveKL,
+    Role,
+    Trajectories,
     Windows,
     discounted_returns,
-    estimators,
     gae,
     kl_estimate,
     kl_rewards,
     td_returns,
     token_rewards,
 )
+from llm_data.objectives import estimators
 from llm_data.objectives.scans import scan_on_device
-from llm_data.record import Role, Trajectories
 from tests.llm_data.objectives.batches import episodes, steps_by_episode
 
 seeds, rates = st.integers(0, 10**6), st.sampled_from([0, 0.5, 0.95, 1])

@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from llm_data.objectives import (
+from llm_data import (
     AdaptiveKL,
     discounted_returns,
     dpo_loss,

@@ -5,10 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llm_data.objectives import policy_loss, reduce_loss
+from llm_data import Scores, Trajectories, policy_loss, reduce_loss
 from llm_data.objectives.policy import PRESETS
-from llm_data.record import Trajectories
-from llm_data.scoring import Scores
 from tests.llm_data.objectives.batches import episodes, near, steps_by_episode
 
 

@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from llm_data.objectives import dpo_loss, reward_model_loss, sft_loss, value_loss
-from llm_data.record import Trajectories
-from llm_data.scoring import Scores
+from llm_data import Scores, Trajectories, dpo_loss, reward_model_loss, sft_loss, value_loss
 from tests.llm_data.objectives.batches import episodes, near, steps_by_episode
 
 

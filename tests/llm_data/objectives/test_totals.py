@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from llm_data.objectives import (
+from llm_data import (
+    Scores,
+    Trajectories,
     dpo_loss,
     mean_metrics,
     policy_loss,
@@ -13,8 +15,6 @@ from llm_data.objectives import (
     sft_loss,
     value_loss,
 )
-from llm_data.record import Trajectories
-from llm_data.scoring import Scores
 from tests.llm_data.objectives.batches import Bigram, episodes, near
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from hypothesis import strategies as st
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 
 TOKEN = st.tuples(
     st.sampled_from([0, 1, 2, 49151, 65536, 2**24 + 1, 2**40]), st.booleans(), st.floats(-20, 0, width=32)

@@ -6,7 +6,8 @@ import pytest
 import torch
 from hypothesis import given
 
-from llm_data.record import Role, Trajectories, new_ids
+from llm_data import Role, Trajectories
+from llm_data.record.fields import new_ids
 from tests.llm_data.record.strategies import row_lists
 
 GOOD = {"ids": [[4, 5], [4, 6, 7]], "mask": [[0, 1], [0, 1, 1]]}

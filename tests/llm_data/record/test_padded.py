@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_data.record import LLMData, LLMInput, LLMOutput, Trajectories
+from llm_data import LLMData, LLMInput, LLMOutput, Trajectories
 from tests.llm_data.record.strategies import batches
 
 SIDES = st.sampled_from(["left", "right"])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from torch.utils.data import DataLoader
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 from llm_data.record.fields import DTYPES
 from tests.llm_data.record.strategies import as_rows, batches
 

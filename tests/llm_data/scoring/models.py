@@ -5,7 +5,7 @@ import random
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 
 WORDS = 300
 _COMMON = {

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from llm_data import score
 from llm_data.objectives.policy import policy_loss
-from llm_data.scoring import score
 from tests.llm_data.scoring.models import flat_gradient, forest, tiny_model
 
 

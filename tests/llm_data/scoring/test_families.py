@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
-from llm_data.scoring import SlowScoringWarning, score
+from llm_data import SlowScoringWarning, score
 from tests.llm_data.scoring.models import (
     WORDS,
     assert_same_gradient,

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from llm_data.record import Trajectories
-from llm_data.scoring import head, score
+from llm_data import Trajectories, score
+from llm_data.scoring import head
 from llm_data.scoring.head import Choices, Squash, chunked_head, linear_head
 from tests.llm_data.scoring.models import tiny_model
 

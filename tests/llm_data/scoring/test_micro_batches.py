@@ -3,9 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llm_data import Trajectories, score
 from llm_data.objectives.policy import policy_loss
-from llm_data.record import Trajectories
-from llm_data.scoring import score
 from tests.llm_data.scoring.models import assert_same_gradient, flat_gradient, forest, gradient, tiny_model
 
 ROWS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), max_size=16)

@@ -7,8 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_data.record import Trajectories
-from llm_data.scoring import gather_scores, pack, score
+from llm_data import Trajectories, gather_scores, pack, score
 from tests.llm_data.scoring.models import (
     WORDS,
     assert_same_gradient,

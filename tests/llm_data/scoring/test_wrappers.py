@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from llm_data.scoring import SlowScoringWarning, score
+from llm_data import SlowScoringWarning, score
 from tests.llm_data.scoring.models import (
     assert_same_gradient,
     forest,

@@ -6,9 +6,8 @@ import time
 from functools import partial
 from pathlib import Path
 
+from llm_envs import ChatEnv, Collector
 from llm_envs.cluster import RayCollector
-from llm_envs.collectors import Collector
-from llm_envs.environments import ChatEnv
 from tests.llm_envs.scripted import ScriptedPolicy
 from tests.ray_cluster import survivors
 

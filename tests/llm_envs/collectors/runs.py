@@ -9,11 +9,8 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from llm_data.objectives import group_advantages, policy_loss
-from llm_data.scoring import score
-from llm_envs.collectors import Collector, latest_checkpoint
-from llm_envs.environments import ChatEnv
-from llm_envs.policies import Sampling, TransformersPolicy
+from llm_data import group_advantages, policy_loss, score
+from llm_envs import ChatEnv, Collector, Sampling, TransformersPolicy, latest_checkpoint
 from llm_replay import GroupSampler, LazyTensorStorage, ReplayBuffer
 from tests.conftest import MODEL
 from tests.llm_envs.policies.tiny import tiny_model

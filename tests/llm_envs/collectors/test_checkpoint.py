@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from llm_envs.collectors import Collector, latest_checkpoint
+from llm_envs import Collector, latest_checkpoint
 from llm_replay import GroupSampler, LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 from tests.llm_envs.collectors.runs import STEPS, numbered_env, prompts_of, replies_of, train
 from tests.llm_envs.scripted import ScriptedPolicy

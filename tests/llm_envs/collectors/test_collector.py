@@ -10,11 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llm_data.scoring import score
+from llm_data import score
 from llm_data.timing import StageTimer
-from llm_envs.collectors import Collector, evaluate, rewards_differ
-from llm_envs.environments import ChatEnv
-from llm_envs.policies import Sampling, TransformersPolicy
+from llm_envs import ChatEnv, Collector, Sampling, TransformersPolicy, evaluate, rewards_differ
 from tests.llm_envs.collectors.runs import numbered_env, prompts_of, replies_of
 from tests.llm_envs.policies.tiny import tiny_model
 from tests.llm_envs.scripted import ScriptedPolicy

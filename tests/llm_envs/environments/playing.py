@@ -2,7 +2,7 @@
 
 import asyncio
 
-from llm_envs.environments import play_group
+from llm_envs.environments.rollout import play_group
 from tests.llm_envs.scripted import ScriptedPolicy, random_words
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from llm_envs.environments import ChatEnv, Env, Limits, Step, check_env
+from llm_envs import ChatEnv, Env, Limits, Step, check_env
 from llm_envs.rewards import ExactMatch
 from llm_envs.tools import calculator
 from tests.llm_data.chat.dialogues import CHATML, assistant, make_tokenizer, result, user

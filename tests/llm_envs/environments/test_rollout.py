@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from llm_data.chat import ChatTemplateError
-from llm_data.record import Finish, Role
-from llm_envs.environments import ChatEnv, Env, Limits, Step, play_group
+from llm_data import ChatTemplateError, Finish, Role
+from llm_envs import ChatEnv, Env, Limits, Step
+from llm_envs.environments.rollout import play_group
 from llm_envs.policies.protocol import Sampling
 from llm_envs.rewards import ExactMatch, GroupReward, Reward, TurnReward
 from tests.llm_data.chat.dialogues import CHATML, FORGETFUL, make_tokenizer, trained_spans

@@ -3,9 +3,8 @@ import copy
 import pytest
 import torch
 
-from llm_envs.environments import ChatEnv, Limits
+from llm_envs import ChatEnv, Limits, Sampling, TransformersPolicy
 from llm_envs.interop import TRLRollouts
-from llm_envs.policies import Sampling, TransformersPolicy
 from tests.llm_data.scoring.models import tiny_model
 from tests.llm_envs.scripted import ScriptedPolicy
 

@@ -12,7 +12,7 @@ import copy
 import pytest
 import torch
 
-from llm_data.record import Finish
+from llm_data import Finish
 from llm_envs.collectors.loop import run
 from llm_envs.policies.protocol import Distribution, Request, Sampling
 from tests.llm_envs.policies.tiny import assert_exact, generate_all, plain_log_probs

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from llm_envs.policies import Sampling
+from llm_envs import Sampling
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from llm_envs.policies import Distribution
+from llm_envs import Distribution
 from llm_envs.policies.transformers.sampler import sample
 from llm_envs.policies.transformers.sequence import NextLogits, Sequence
 

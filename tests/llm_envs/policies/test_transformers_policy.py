@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llm_data.record import Finish
+from llm_data import Finish
+from llm_envs import Request, Sampling, TransformersPolicy
 from llm_envs.collectors.loop import run
-from llm_envs.policies import Request, Sampling, TransformersPolicy
 from llm_envs.policies.transformers import packed
 from llm_envs.policies.transformers.engines import engine_for
 from tests.llm_envs.policies.contract import PROMPT, SHORT, PolicyContract, changed, endless

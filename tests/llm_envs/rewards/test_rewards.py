@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, LlamaConfig
 
-from llm_envs.environments import ChatEnv
+from llm_envs import ChatEnv
 from llm_envs.rewards import ExactMatch, LengthPenalty, MatchesFormat, MathAnswer, RewardModel
 from tests.llm_data.chat.dialogues import make_tokenizer
 from tests.llm_envs.environments.playing import play, said

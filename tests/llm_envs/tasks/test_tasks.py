@@ -4,11 +4,8 @@ import re
 import pytest
 import torch
 
-from llm_data.record import Finish, Role
-from llm_data.scoring import score
-from llm_envs.collectors import evaluate
-from llm_envs.environments import Limits, check_env
-from llm_envs.policies import Sampling, TransformersPolicy
+from llm_data import Finish, Role, score
+from llm_envs import Limits, Sampling, TransformersPolicy, check_env, evaluate
 from llm_envs.tasks import countdown, gsm8k, gsm8k_with_calculator, guessing_game
 from llm_envs.tasks.countdown import reaches_target
 from llm_envs.tasks.grade_school import correct_number

@@ -3,7 +3,7 @@ import json
 import pytest
 from transformers import TemperatureLogitsWarper
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 from llm_replay import LazyMemmapStorage, ReplayBuffer
 from llm_replay.cli.main import main
 from tests.llm_data.auditing.rollouts import sample, tiny_model

@@ -2,15 +2,8 @@ import json
 
 import pytest
 
-from llm_data.chat import tokenize_chats
-from llm_data.files import (
-    IndexedDataset,
-    TrajectoryDataset,
-    read_chats,
-    read_trajectories,
-    write_trajectories,
-)
-from llm_data.record import Trajectories
+from llm_data import Trajectories, read_chats, tokenize_chats
+from llm_data.files import IndexedDataset, TrajectoryDataset, read_trajectories, write_trajectories
 from llm_replay.buffer import ReplayBuffer
 from llm_replay.cli import importing
 from llm_replay.cli.main import main

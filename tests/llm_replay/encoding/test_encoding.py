@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 from llm_replay import LazyTensorStorage, ListStorage, ReplayBuffer
 from llm_replay.encoding.device import decode_on_device
 from llm_replay.encoding.groups import encode_groups

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 from llm_replay import (
     EpochSampler,
     GroupSampler,

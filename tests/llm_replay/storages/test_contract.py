@@ -6,7 +6,7 @@ import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
 
-from llm_data.record import Trajectories
+from llm_data import Trajectories
 from llm_replay import GroupSampler, LazyTensorStorage, NotEnoughRows, ReplayBuffer
 from tests.llm_replay.rows import STORAGES, numbered, numbers_of, rich, steps
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from llm_data.record import Finish
+from llm_data.record.fields import Finish
 from llm_envs.policies.compute import compute
 from llm_envs.policies.protocol import Distribution, Reply, Request, Sampling, Weights
 from llm_envs.policies.transformers.engines import engine_for

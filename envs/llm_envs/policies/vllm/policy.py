@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from llm_data.record import Finish
+from llm_data.record.fields import Finish
 from llm_envs.policies.protocol import Distribution, Reply, Request, Sampling, Weights
 from llm_envs.policies.vllm.engine import Engine
 from llm_envs.policies.vllm.local import LocalEngine
