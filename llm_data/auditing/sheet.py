@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from llm_data.auditing.faults import REMEDIES
 from llm_data.auditing.report import Finding
-from llm_data.objectives.grouping import drawn_episodes, leaders
 from llm_data.record.fields import Finish
+from llm_data.record.grouping import drawn_episodes, leaders
 from llm_data.record.trajectories import Trajectories
 
 Array = NDArray[Any]

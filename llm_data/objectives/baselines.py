@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from llm_data.objectives.grouping import is_leader, leaders, set_max, set_sum
-from llm_data.objectives.refusals import refuse_rows, require_length
+from llm_data.record.grouping import is_leader, leaders, set_max, set_sum
+from llm_data.record.refusals import refuse_rows, require_length
 from llm_data.record.trajectories import Trajectories
 
 

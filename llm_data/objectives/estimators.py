@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from llm_data.kernels.ragged import row_index
-from llm_data.objectives.grouping import drawn_episodes, draws, set_sum
-from llm_data.objectives.refusals import refuse_rows, require_length
 from llm_data.objectives.scans import Steps, scan_on_cpu, scan_on_device
+from llm_data.record.grouping import drawn_episodes, draws, set_sum
+from llm_data.record.refusals import refuse_rows, require_length
 from llm_data.record.trajectories import Trajectories
 
 

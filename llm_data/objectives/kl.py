@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from llm_data.objectives.reductions import Trained
-from llm_data.objectives.refusals import refuse_tokens
+from llm_data.record.refusals import refuse_tokens
 from llm_data.record.trajectories import Trajectories
 
 Estimator = Literal["k1", "k2", "k3"]

@@ -1,22 +1,18 @@
 """Losses on preferences. A pair is a group of two episodes, and the one with the higher reward is chosen."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from llm_data.objectives.grouping import drawn_episodes, drawn_groups, is_leader, set_max, set_sum, token_rows
 from llm_data.objectives.kl import missing_reference, reference
 from llm_data.objectives.reductions import Loss, Trained, share
-from llm_data.objectives.refusals import refuse_rows, require_length
 from llm_data.objectives.totals import Totals, totals_of
+from llm_data.record.grouping import drawn_episodes, drawn_groups, is_leader, set_max, set_sum, token_rows
+from llm_data.record.refusals import refuse_rows, require_length
 from llm_data.record.trajectories import Trajectories
-
-if TYPE_CHECKING:
-    from llm_data.scoring.scores import Scores
+from llm_data.scoring.scores import Scores
 
 
 def dpo_loss(scores: Scores, batch: Trajectories, *, beta: float = 0.1, label_smoothing: float = 0.0) -> Loss:
@@ -65,7 +61,7 @@ class _Pairs(NamedTuple):
     totals: Totals
 
     @staticmethod
-    def of(batch: Trajectories) -> _Pairs:
+    def of(batch: Trajectories) -> "_Pairs":
         rows, totals = batch.rows, totals_of(batch)
         episode, pair = drawn_episodes(batch), drawn_groups(batch)
         refuse_rows(

@@ -1,14 +1,11 @@
 """The policy-gradient loss. PPO, GRPO, DAPO, GSPO, CISPO, REINFORCE and A2C are presets of it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from llm_data.objectives.grouping import drawn_episodes, set_sum, token_rows, trained_per_row
 from llm_data.objectives.kl import (
     MAX_LOG_RATIO,
     Estimator,
@@ -18,12 +15,11 @@ from llm_data.objectives.kl import (
     reference,
 )
 from llm_data.objectives.reductions import Loss, Reduction, Trained, reduce_loss
-from llm_data.objectives.refusals import refuse_rows
 from llm_data.objectives.totals import totals_of
+from llm_data.record.grouping import drawn_episodes, set_sum, token_rows, trained_per_row
+from llm_data.record.refusals import refuse_rows
 from llm_data.record.trajectories import Trajectories
-
-if TYPE_CHECKING:
-    from llm_data.scoring.scores import Scores
+from llm_data.scoring.scores import Scores
 
 
 @dataclass(frozen=True)

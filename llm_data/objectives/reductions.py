@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from llm_data.objectives.grouping import token_rows
-from llm_data.objectives.refusals import refuse_tokens, require_length
 from llm_data.objectives.totals import Totals, totals_of
+from llm_data.record.grouping import token_rows
+from llm_data.record.refusals import refuse_tokens, require_length
 from llm_data.record.trajectories import Trajectories
 
 Reduction = Literal["token_mean", "episode_mean", "fixed_length"]

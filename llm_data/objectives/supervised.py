@@ -1,17 +1,11 @@
 """Losses with a target for each token: the critic's, and supervised fine-tuning."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from llm_data.objectives.reductions import Loss, Reduction, Trained, reduce_loss
 from llm_data.record.trajectories import Trajectories
-
-if TYPE_CHECKING:
-    from llm_data.scoring.scores import Scores
+from llm_data.scoring.scores import Scores
 
 
 def sft_loss(

@@ -13,18 +13,12 @@ to the gradient of the whole. Data-parallel ranks average their gradients, which
 =================== ===== =====================================================================
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from llm_data.objectives.grouping import drawn_episodes, drawn_groups, is_leader, set_sum, trained_per_row
-
-if TYPE_CHECKING:
-    from llm_data.record.trajectories import Trajectories
+from llm_data.record.grouping import drawn_episodes, drawn_groups, is_leader, set_sum, trained_per_row
+from llm_data.record.trajectories import Trajectories
 
 Totals = dict[str, Tensor]
 _SUMMED = ("tokens", "episodes", "groups")

@@ -35,6 +35,10 @@ class Finish(enum.IntEnum):
     ERROR = 6  # the environment or the engine failed
 
 
+CUT_SHORT = (Finish.LENGTH, Finish.CONTEXT, Finish.TURNS, Finish.TIME)
+"""The ends at a limit: the episode could have gone on."""
+
+
 class Field(NamedTuple):
     dtype: torch.dtype
     default: float

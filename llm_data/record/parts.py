@@ -86,6 +86,11 @@ class Tokens(TensorClass, tensor_only=True, cast_filter=is_castable):
 PARTS: dict[str, Any] = {"rows": Rows, "turns": Turns, "tokens": Tokens}
 
 
+def renormalised(rows: Rows) -> Tensor:
+    """[B]: whether top-k or top-p shaped the row's log-probs, so that they are no full softmax's."""
+    return (rows.log_prob_top_k > 0) | (rows.log_prob_top_p < 1)
+
+
 def wrap(cls: type[T], entries: dict[str, Any], size: torch.Size, device: torch.device) -> T:
     """A tensorclass around entries known to be right, at a tenth of the constructor's cost."""
     instance = cls.__new__(cls)

@@ -28,6 +28,7 @@ from tensordict import TensorClass, TensorDict
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from llm_data.arguments import require_type
 from llm_data.kernels.ragged import row_index
 from llm_data.record import building, checks, inherited, padded, selection
 from llm_data.record.fields import DTYPES, Columns, coerce
@@ -393,6 +394,10 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         if name not in ("cat", "split", "chunk", "unbind", "clone"):
             inherited.refuse(f"torch.{name}")
         return getattr(cls, name)(*args, **(kwargs or {}))
+
+
+def require_batch(batch: object) -> None:
+    require_type("batch", batch, Trajectories, "Trajectories, as from a collector or Trajectories.from_lists")
 
 
 def _rebuild(columns: Columns, totals: Columns) -> Trajectories:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from llm_data.scoring.precision import matmul_dtype, widened
+from llm_data.precision import matmul_dtype, widened
 
 # Logits in a chunk. A CPU is fastest when they stay in its cache, and a GPU when launches are few.
 _CPU_CHUNK, _GPU_CHUNK = 2**20, 2**26

@@ -1,8 +1,6 @@
 """Cutting a batch into pieces that fit in memory, and whose gradients add up to the whole's."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,12 +8,10 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from llm_data.kernels.trie import Indices, build_trie
-from llm_data.objectives.grouping import drawn_episodes, drawn_groups
 from llm_data.objectives.totals import shared_by_ranks, summed_over_ranks, totals_for_rows, totals_of
+from llm_data.record.grouping import drawn_episodes, drawn_groups
+from llm_data.record.trajectories import Trajectories
 from llm_data.scoring.partition import Partition
-
-if TYPE_CHECKING:
-    from llm_data.record.trajectories import Trajectories
 
 Together = Literal["episode", "group"] | None
 

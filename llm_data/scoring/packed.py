@@ -9,7 +9,8 @@ from torch import Tensor
 from llm_data.kernels.ragged import positions
 from llm_data.record.trajectories import Trajectories
 
-_IGNORED = -100
+IGNORED_LABEL = -100
+"""The label that transformers' loss leaves out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,6 @@ def pack(batch: Trajectories) -> Packed:
     if len(ids) > torch.iinfo(torch.int32).max:
         raise ValueError(f"cu_seqlens is int32, so {len(ids)} tokens do not fit; pack micro-batches instead")
     position_ids = positions(batch.offsets, len(ids))
-    labels = torch.where(batch.tokens.mask & (position_ids > 0), ids, _IGNORED)
+    labels = torch.where(batch.tokens.mask & (position_ids > 0), ids, IGNORED_LABEL)
     longest = int(batch.lengths.max()) if len(batch) else 0
     return Packed(ids[None], position_ids[None], labels[None], batch.offsets.int(), longest)

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
+from llm_data.precision import matmul_dtype
 from llm_data.scoring.attention.interface import IsolatedTreeMask
 from llm_data.scoring.attention.tree import TreeMask
 from llm_data.scoring.forward import Parts, swapped
 from llm_data.scoring.head import Squash
 from llm_data.scoring.layout import Layout
-from llm_data.scoring.precision import matmul_dtype
 
 # The trial tree: a stem (slots 0-2) with a poisoned branch (3-4) and a clean one (5-7), then a second root.
 _ENDS = [8, 8, 8, 5, 5, 8, 8, 8, 11, 11, 11]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from llm_data.extras import require
+from llm_data.precision import matmul_dtype
 from llm_data.scoring.attention import flash, flex, tiles
 from llm_data.scoring.attention.tree import Options, TreeMask
-from llm_data.scoring.precision import matmul_dtype
 
 NAME = "llm_data_tree"
 current_tree: ContextVar[TreeMask] = ContextVar("current_tree")

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from llm_data.precision import widened
 from llm_data.scoring.attention.tree import Options, TreeMask
-from llm_data.scoring.precision import widened
 
 
 def attend(

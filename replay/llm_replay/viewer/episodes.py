@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from llm_data.objectives.baselines import group_advantages
-from llm_data.objectives.grouping import drawn_episodes
 from llm_data.record.fields import Finish, Role
+from llm_data.record.grouping import drawn_episodes
 from llm_data.record.trajectories import Trajectories
 from llm_replay.viewer.text import Speller, printable
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_data.kernels.ragged import row_index
-from llm_data.objectives.grouping import draws
+from llm_data.record.grouping import draws
 from llm_data.record.trajectories import Trajectories
 
 Summary = dict[str, Tensor]

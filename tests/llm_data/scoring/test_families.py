@@ -76,7 +76,7 @@ def assert_exact(model):
     )
 
 
-@pytest.mark.filterwarnings("error::llm_data.scoring.SlowScoringWarning")
+@pytest.mark.filterwarnings("error::llm_data.SlowScoringWarning")
 @pytest.mark.parametrize("name", ON_THE_TREE)
 def test_the_tree_is_exact(name):
     model_type, options = ON_THE_TREE[name]
@@ -107,7 +107,7 @@ def test_a_change_of_config_is_noticed():
     assert_exact(model)
 
 
-@pytest.mark.filterwarnings("error::llm_data.scoring.SlowScoringWarning")
+@pytest.mark.filterwarnings("error::llm_data.SlowScoringWarning")
 @pytest.mark.parametrize("name", ["llama", "gemma2", "mixtral", "cohere"])
 def test_bfloat16_weights_stay_on_the_fast_paths(name):
     model_type, options = ON_THE_TREE[name]

@@ -27,7 +27,7 @@ def gradients(tmp_path_factory, pytestconfig):
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.filterwarnings("ignore::llm_data.scoring.SlowScoringWarning")
+@pytest.mark.filterwarnings("ignore::llm_data.SlowScoringWarning")
 @pytest.mark.parametrize("name", ranks.CASES)
 def test_two_ranks_get_the_gradient_of_the_whole_batch(gradients, name):
     kind, _, _, reduction = ranks.CASES[name]

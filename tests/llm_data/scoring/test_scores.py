@@ -18,7 +18,7 @@ from tests.llm_data.scoring.models import (
     weighted,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::llm_data.scoring.SlowScoringWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::llm_data.SlowScoringWarning")
 ROWS = st.lists(st.lists(st.tuples(st.integers(3, 4), st.booleans()), max_size=8), min_size=1, max_size=6)
 
 

@@ -19,7 +19,7 @@ from tests.llm_data.scoring.models import (
 )
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::llm_data.scoring.SlowScoringWarning"),
+    pytest.mark.filterwarnings("error::llm_data.SlowScoringWarning"),
     pytest.mark.filterwarnings("ignore::FutureWarning"),
 ]
 

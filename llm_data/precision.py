@@ -1,4 +1,4 @@
-"""The dtypes that scoring computes in."""
+"""The dtypes that scores and losses are computed in."""
 
 import torch
 from torch import Tensor

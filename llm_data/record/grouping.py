@@ -4,17 +4,11 @@ A set of rows is named by its *leader*, the index of its first row. Unlike label
 leaders have a shape that is known in advance, so nothing here waits for a GPU or breaks a compiled graph.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from llm_data.kernels.ragged import row_index
-
-if TYPE_CHECKING:
-    from llm_data.record.trajectories import Trajectories
+from llm_data.record.trajectories import Trajectories
 
 # Large and odd: adding multiples of it to an id gives ids that collide with no other in practice.
 _STRIDE = 0x1E3779B97F4A7C15
