@@ -1,7 +1,6 @@
 """The record of a rollout, and what is computed from it."""
 
 from llm_data.auditing.checks import audit
-from llm_data.auditing.report import AuditReport, Finding
 from llm_data.chat.finished import tokenize_chats
 from llm_data.chat.parsing import parse_reply
 from llm_data.chat.template import ChatTemplateError
@@ -28,11 +27,9 @@ from llm_data.timing import StageTimer, stage
 
 __all__ = [
     "AdaptiveKL",
-    "AuditReport",
     "Chat",
     "ChatFileError",
     "ChatTemplateError",
-    "Finding",
     "Finish",
     "LLMData",
     "LLMInput",

@@ -28,6 +28,7 @@ def audit(
     """Look for silent faults in rollouts, and say what each is, where, and what usually puts it right.
 
     Args:
+        batch: the rollouts. Ids, a mask and log-probs are enough.
         model: the transformers model that is said to have sampled them. It is left as it was found.
         tokenizer: its tokenizer.
         version: the policy version of the model, and the one that lag is measured from. It defaults to the
@@ -66,7 +67,9 @@ def audit(
     health.check_duplicates(sheet)
     health.check_rewards(sheet, cut_short)
     health.check_versions(sheet, version, max_lag)
-    return AuditReport(sheet.findings, sheet.remarks, sheet.skipped, len(batch), gap)
+    return AuditReport(
+        findings=sheet.findings, remarks=sheet.remarks, skipped=sheet.skipped, row_count=len(batch), gap=gap
+    )
 
 
 def _check_tokens(sheet: Sheet, tokenizer: Any) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from torch import Tensor
 _PLACES_SHOWN = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One kind of trouble, with every place where it was seen.
 
@@ -42,7 +42,7 @@ class Finding:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AuditReport:
     """The result of ``audit``. Print it, or call ``to_dict`` for JSON.
 
@@ -50,7 +50,7 @@ class AuditReport:
         findings: faults in the data. Empty when it is clean.
         remarks: notes on the run's health, which sound data can draw too.
         skipped: the checks that could not run, each with what it lacked.
-        rows: how many rows were audited.
+        row_count: how many rows were audited.
         gap: [T] on the CPU, when a model was given: its log-prob of each token less the recorded one. NaN
             where the two were not compared, as off the mask.
     """
@@ -58,13 +58,13 @@ class AuditReport:
     findings: list[Finding]
     remarks: list[Finding]
     skipped: list[str]
-    rows: int
+    row_count: int
     gap: Tensor | None = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON values, with the gap as its mean size."""
         return {
-            "rows": self.rows,
+            "row_count": self.row_count,
             "findings": [dict(vars(finding)) for finding in self.findings],
             "remarks": [dict(vars(remark)) for remark in self.remarks],
             "skipped": list(self.skipped),
@@ -79,7 +79,7 @@ class AuditReport:
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
-        yield f"Rows: {self.rows:,}. Findings: {len(self.findings)}. Remarks: {len(self.remarks)}."
+        yield f"Rows: {self.row_count:,}. Findings: {len(self.findings)}. Remarks: {len(self.remarks)}."
         if (gap := self._mean_gap()) is not None:
             yield f"The recorded log-probs are {gap:.2g} from the model's, on average."
         yield from (f"\nFinding: {finding}" for finding in self.findings)

@@ -80,11 +80,11 @@ class Sheet:
         rows = self.row[starts]
         base = self.offsets[rows]
         spans = list(zip(rows.tolist(), (starts - base).tolist(), (stops - base).tolist(), strict=True))
-        return Finding(fault, evidence, REMEDIES[fault], np.unique(rows).tolist(), spans, _plain(details))
+        return _finding(fault, evidence, np.unique(rows), spans, details)
 
     def on_rows(self, fault: str, flags: Array, evidence: str, **details: float) -> Finding:
         """A finding about the whole rows where ``flags`` [B] is true."""
-        return Finding(fault, evidence, REMEDIES[fault], np.flatnonzero(flags).tolist(), [], _plain(details))
+        return _finding(fault, evidence, np.flatnonzero(flags), [], details)
 
     def contexts(self, positions: Array) -> Iterator[bytes]:
         """The ids that come before each flat position in its row, as a key."""
@@ -92,5 +92,15 @@ class Sheet:
             yield self.ids[self.offsets[self.row[position]] : position].tobytes()
 
 
-def _plain(details: dict[str, float]) -> dict[str, float]:
-    return {name: np.asarray(value).item() for name, value in details.items()}
+def _finding(
+    fault: str, evidence: str, rows: Array, tokens: list[tuple[int, int, int]], details: dict[str, float]
+) -> Finding:
+    figures = {name: np.asarray(value).item() for name, value in details.items()}
+    return Finding(
+        fault=fault,
+        evidence=evidence,
+        remedy=REMEDIES[fault],
+        rows=rows.tolist(),
+        tokens=tokens,
+        details=figures,
+    )

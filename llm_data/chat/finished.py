@@ -62,7 +62,7 @@ def tokenize_chats(
             try:
                 rows = _chat_rows(templates[bool(schemas)], copy_messages(messages), schemas)
             except (TypeError, ValueError) as error:
-                raise type(error)(f"{getattr(chats, 'place', None) or f'Chat {number}'}: {error}") from error
+                raise type(error)(f"{getattr(chat, 'place', None) or f'Chat {number}'}: {error}") from error
             fields = group | {"episode_id": new_id(), "reward": reward, "finish": Finish.STOP}
             episodes.append(EpisodeRows(rows, fields, info=info or None))
     return join_episodes(episodes)

@@ -57,6 +57,9 @@ class Transcript:
         ChatTemplateError: the template refuses a message, or would drop it.
     """
 
+    group_id: int
+    """The episode's group, which is new for each transcript and shared by its branches. It may be set."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -74,7 +77,7 @@ class Transcript:
             self._template, parser or parser_for(tokenizer), self._tools, frozenset(map(int, stop_ids))
         )
         self._append_only = append_only
-        self.episode_id, self.parent_id, self.group_id = new_id(), -1, new_id()
+        self._episode_id, self._parent_id, self.group_id = new_id(), -1, new_id()
         # All of the state is immutable, so a branch shares it.
         self._messages: tuple[Message, ...] = ()
         self._prepared: tuple[Message, ...] = ()
@@ -103,7 +106,11 @@ class Transcript:
         return ids
 
     def add_messages(self, messages: Iterable[Mapping[str, Any]]) -> None:
-        """Add what the model did not write. After an error, the transcript is as it was."""
+        """Add what the model did not write. After an error, the transcript is as it was.
+
+        Args:
+            messages: user turns and tool results. A last message from the assistant is a prefill.
+        """
         added = copy_messages(messages)
         if not added and not self._messages:
             raise ValueError("A transcript needs at least one message to start from")
@@ -124,15 +131,19 @@ class Transcript:
         ids: Sequence[int],
         log_probs: Sequence[float] | None = None,
         *,
-        versions: Sequence[int] | int = -1,
+        version: Sequence[int] | int = -1,
         finish: Finish | None = None,
     ) -> Message:
-        """Add what the model sampled from ``prompt_ids``, with its stop token. Gives the reply as a message.
+        """Add what the model sampled from ``prompt_ids``, and get it back as a message.
 
-        ``finish`` is STOP by default if the reply ends in a stop token, and LENGTH if not.
+        Args:
+            ids: the sampled ids, stop token included.
+            log_probs: one for each id. Without them, they are recorded as absent.
+            version: the policy's version, for the whole reply or one for each id. -1 is unknown.
+            finish: why the reply ended. By default STOP if it ends in a stop token, and LENGTH if not.
         """
         prompt = self._current_prompt()
-        ids, sample = self._reader.check(ids, log_probs, versions)
+        ids, sample = self._reader.check(ids, log_probs, version)
         history = self._messages[:-1] if self._ends_in_prefill(self._prepared) else self._messages
         text, stop = self._reader.decode(ids, prompt.pieces[-1], finish)
         message, prepared = self._reader.read(prompt.opened, prompt.prefill + text, len(history))
@@ -148,10 +159,14 @@ class Transcript:
         return clone(message)
 
     def branch(self, turn: int | None = None) -> Self:
-        """A new episode of the same group, as this one is now, or as it was before its reply ``turn``."""
+        """A new episode of the same group, with this one as its parent. It trains the replies it inherits.
+
+        Args:
+            turn: go back to just before this reply, counted from 0. By default, branch from the present.
+        """
         child = object.__new__(type(self))
         vars(child).update(vars(self))
-        child.episode_id, child.parent_id = new_id(), self.episode_id
+        child._episode_id, child._parent_id = new_id(), self._episode_id
         if turn is not None:
             if not -len(self._turns) <= turn < len(self._turns):
                 raise IndexError(f"There is no reply {turn} to branch from: there are {len(self._turns)}")
@@ -170,9 +185,13 @@ class Transcript:
     ) -> Trajectories:
         """The episode's rows, which end with its last reply. The transcript can still be continued.
 
-        ``turn_rewards`` has one entry a reply. ``finish`` is by default that of the last reply.
+        Args:
+            reward: the episode's. None leaves it unscored.
+            turn_rewards: one for each reply, or none at all.
+            finish: why the episode ended. By default, as its last reply did.
+            info: a string or a JSON value, for ``batch.info``.
         """
-        episode = self.episode_rows(turn_rewards)
+        episode = episode_rows(self, turn_rewards)
         episode.fields["reward"] = nan if reward is None else float(reward)
         if finish is not None:
             episode.fields["finish"] = finish
@@ -180,24 +199,6 @@ class Transcript:
         batch = join_episodes([episode])
         batch.validate()
         return batch
-
-    def episode_rows(self, turn_rewards: Sequence[float | None] = ()) -> EpisodeRows:
-        """What ``finish`` makes its batch from, for joining many episodes at once."""
-        if len(turn_rewards) not in (0, len(self._turns)):
-            raise ValueError(f"Got {len(turn_rewards)} turn rewards for {len(self._turns)} replies")
-        rows: list[Sequence[Piece]] = []
-        for turn in self._turns:
-            if turn.prompt.extends:
-                rows.pop()
-            rows.append((*turn.prompt.pieces, turn.reply))
-        last = self._turns[-1].reply.sample if self._turns else None
-        fields = {"episode_id": self.episode_id, "parent_id": self.parent_id, "group_id": self.group_id}
-        pairs = zip(self._turns, turn_rewards, strict=False)
-        return EpisodeRows(
-            rows or [self._current_prompt().pieces],
-            fields | {"finish": last.finish if last else Finish.UNKNOWN},
-            {turn.reply.message: float(reward) for turn, reward in pairs if reward is not None},
-        )
 
     def _current_prompt(self) -> _Prompt:
         if self._prompt is None:
@@ -232,6 +233,28 @@ class Transcript:
         if not extends:  # the earlier replies have been trained in their own row
             kept = tuple(piece._replace(sample=None) if piece.sample else piece for piece in kept)
         return _Prompt((*kept, *pieces), extends, opened, begun)
+
+
+def episode_rows(transcript: Transcript, turn_rewards: Sequence[float | None] = ()) -> EpisodeRows:
+    """What ``Transcript.finish`` makes its batch from, for joining many episodes at once."""
+    turns = transcript._turns
+    if len(turn_rewards) not in (0, len(turns)):
+        raise ValueError(f"Got {len(turn_rewards)} turn rewards for {len(turns)} replies")
+    rows: list[Sequence[Piece]] = []
+    for turn in turns:
+        if turn.prompt.extends:
+            rows.pop()
+        rows.append((*turn.prompt.pieces, turn.reply))
+    last = turns[-1].reply.sample if turns else None
+    fields = {
+        "episode_id": transcript._episode_id,
+        "parent_id": transcript._parent_id,
+        "group_id": transcript.group_id,
+        "finish": last.finish if last else Finish.UNKNOWN,
+    }
+    pairs = zip(turns, turn_rewards, strict=False)
+    rewards = {turn.reply.message: float(reward) for turn, reward in pairs if reward is not None}
+    return EpisodeRows(rows or [transcript._current_prompt().pieces], fields, rewards)
 
 
 def _matching(row: tuple[Piece, ...], text: str) -> tuple[tuple[Piece, ...], int]:

@@ -24,6 +24,9 @@ def to_arrow(batch: Trajectories) -> Any:
     Row fields keep their names, and token fields are lists under theirs. Turn fields are lists such as
     ``turn_role``, users' fields begin with ``extra_``, ``turn_extra_`` or ``token_extra_``, and ``info``
     is JSON text.
+
+    Args:
+        batch: The rows, on any device.
     """
     pa = require("pyarrow", "files")
     columns = batch.detach().cpu().columns()
@@ -44,9 +47,11 @@ def to_arrow(batch: Trajectories) -> Any:
 
 
 def from_arrow(table: Any) -> Trajectories:
-    """The checked inverse of ``to_arrow``, for a ``pyarrow.Table`` or a pandas or DuckDB result.
+    """The checked inverse of ``to_arrow``.
 
-    Only ``ids`` and ``mask`` are required. Columns with names that ``to_arrow`` never gives are ignored.
+    Args:
+        table: A ``pyarrow.Table``, a pandas frame or a DuckDB result. Only the columns ``ids`` and ``mask``
+            are required, and those with names that ``to_arrow`` never gives are ignored.
     """
     pa = require("pyarrow", "files")
     table = pa.table(table)

@@ -3,8 +3,8 @@
 import gzip
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,77 +18,48 @@ class ChatFileError(ValueError):
     """A file or a record that cannot be read. The message gives the file, the record and the cause."""
 
 
-@dataclass
 class ChatReader:
-    """The chats of one source. Each pass over it reads the source afresh.
+    """What ``read_chats`` returns: an iterable of ``Chat``. Each pass over it reads the source afresh."""
 
-    Attributes:
-        skipped: How many bad records the latest pass has skipped.
-        errors: Why, for the first 20 of them.
-        place: The source and record of the chat read last, for a caller's own error messages.
-    """
+    skipped: int
+    """How many bad records the latest pass has skipped."""
+    errors: list[ChatFileError]
+    """Why, for the first 20 of them."""
 
-    source: Path | Iterable[Any]
-    form: Form
-    encoding: str | None
-    skip_bad: bool
-    skipped: int = 0
-    errors: list[ChatFileError] = field(default_factory=list)
-    place: str = ""
+    def __init__(self, name: str, records: Callable[[], Records], form: Form, skip_bad: bool) -> None:
+        self._name, self._records, self._form, self._skip_bad = name, records, form, skip_bad
+        self.skipped, self.errors = 0, []
 
     def __iter__(self) -> Iterator[Chat]:
-        self.skipped, self.errors, self.place = 0, [], ""
-        name = str(self.source) if isinstance(self.source, Path) else f"the {type(self.source).__name__}"
-        for place, record in self._records():
-            self.place = f"{name}, {place}"
+        self.skipped, self.errors, place = 0, [], ""
+        for within, record in self._records():
+            place = f"{self._name}, {within}"
             try:
                 if isinstance(record, ValueError):
                     raise record
                 check_depth(record)
-                chat = self.form.read(record)
+                chat = self._form.read(record, place)
             except (ValueError, RecursionError) as error:
-                self.refuse(self.place, TOO_DEEP if isinstance(error, RecursionError) else error)
+                refuse(self, f"{place}: {TOO_DEEP if isinstance(error, RecursionError) else error}")
             else:
                 yield chat
-        if not self.place:
-            raise ChatFileError(f"{name} holds no records")
+        if not place:
+            raise ChatFileError(f"{self._name} holds no records")
 
-    def count(self) -> int:
-        """The number of records, bad ones included. It takes a pass over the source."""
-        return sum(1 for _ in self._records())
 
-    def refuse(self, place: str, cause: object) -> None:
-        """Treat the record at ``place`` as bad: raise, or count it if bad records are being skipped."""
-        error = ChatFileError(f"{place}: {cause}")
-        if not self.skip_bad:
-            raise error from None
-        self.skipped += 1
-        if len(self.errors) < _ERRORS_KEPT:
-            self.errors.append(error)
+def count_records(reader: ChatReader) -> int:
+    """The number of records, bad ones included. It takes a pass over the source."""
+    return sum(1 for _ in reader._records())
 
-    def _records(self) -> Records:
-        if isinstance(self.source, Path):
-            return self._file_records(self.source)
-        if hasattr(self.source, "with_format"):
-            return table_records(self.source.with_format(None))
-        if hasattr(self.source, "iterrows"):  # A pandas frame iterates over its columns' names.
-            frame: Any = self.source
-            return table_records(frame.astype(object).where(frame.notna(), None).to_dict("records"))
-        return ((f"record {number}", as_json(record)) for number, record in enumerate(self.source, 1))
 
-    def _file_records(self, path: Path) -> Records:
-        try:
-            yield from file_records(path, self.encoding, self.form.count_parts)
-        except UnicodeDecodeError as error:
-            context = error.object[max(error.start - 20, 0) : error.end + 20]
-            raise ChatFileError(
-                f"{path}: the text is not {error.encoding} near {context!r}; save it as UTF-8, or give its "
-                "encoding, such as encoding='cp1252' for a file from Excel"
-            ) from None
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ChatFileError(f"{path}: not a whole gzip file: {error}") from None
-        except (ValueError, LookupError, OSError) as error:
-            raise ChatFileError(f"{path}: {error}") from None
+def refuse(reader: ChatReader, problem: str) -> None:
+    """Treat a record as bad: raise, or count it if bad records are being skipped."""
+    error = ChatFileError(problem)
+    if not reader._skip_bad:
+        raise error from None
+    reader.skipped += 1
+    if len(reader.errors) < _ERRORS_KEPT:
+        reader.errors.append(error)
 
 
 def read_chats(
@@ -117,7 +88,33 @@ def read_chats(
     """
     if isinstance(path, Mapping):
         raise TypeError(f"read_chats takes a file or records, not a mapping; pick one of {list(path)}")
-    source = Path(path).expanduser() if isinstance(path, str | os.PathLike) else path
-    if isinstance(source, Path) and not source.is_file():
-        raise FileNotFoundError(f"{source} is not a file")
-    return ChatReader(source, Form(columns or {}), encoding, skip_bad)
+    form = Form(columns or {})
+    if not isinstance(path, str | os.PathLike):
+        return ChatReader(f"the {type(path).__name__}", partial(_memory_records, path), form, skip_bad)
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise FileNotFoundError(f"{file} is not a file")
+    return ChatReader(str(file), partial(_file_records, file, encoding, form), form, skip_bad)
+
+
+def _memory_records(source: Any) -> Records:
+    if hasattr(source, "with_format"):
+        return table_records(source.with_format(None))
+    if hasattr(source, "iterrows"):  # A pandas frame iterates over its columns' names.
+        return table_records(source.astype(object).where(source.notna(), None).to_dict("records"))
+    return ((f"record {number}", as_json(record)) for number, record in enumerate(source, 1))
+
+
+def _file_records(path: Path, encoding: str | None, form: Form) -> Records:
+    try:
+        yield from file_records(path, encoding, form.count_parts)
+    except UnicodeDecodeError as error:
+        context = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise ChatFileError(
+            f"{path}: the text is not {error.encoding} near {context!r}; save it as UTF-8, or give its "
+            "encoding, such as encoding='cp1252' for a file from Excel"
+        ) from None
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ChatFileError(f"{path}: not a whole gzip file: {error}") from None
+    except (ValueError, LookupError, OSError) as error:
+        raise ChatFileError(f"{path}: {error}") from None

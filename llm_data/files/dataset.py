@@ -63,14 +63,18 @@ class _FileRows:
 
 
 def collate(
-    rows: Trajectories | Sequence[Trajectories] | Sequence[Tensor], pad_id: int = 0, multiple_of: int = 1
+    rows: Trajectories | Sequence[Trajectories] | Sequence[Tensor], *, pad_id: int = 0, multiple_of: int = 1
 ) -> dict[str, Tensor]:
     """Right-padded ``input_ids``, ``attention_mask`` and ``labels``, as a causal language model takes them.
 
-    The labels are the policy's tokens, or every token of the plain id tensors that ``IndexedDataset``
-    gives. Padding is neither attended to nor trained on, so any ``pad_id`` will do. The width is rounded
-    up to ``multiple_of``.
+    Args:
+        rows: A batch or a list of them, whose labels are the policy's tokens; or the id tensors of an
+            ``IndexedDataset``, whose labels are all of their tokens.
+        pad_id: Any id will do, since padding is neither attended to nor trained on.
+        multiple_of: The width is rounded up to a multiple of this.
     """
+    if multiple_of < 1:
+        raise ValueError(f"multiple_of must be at least 1, got {multiple_of}")
     batch = _joined(rows)
     ids = batch.tokens.ids
     flat = {

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from llm_data.files.messages import Message, as_text, is_message, read_messages, read_tools, structured
@@ -38,12 +38,15 @@ class Chat:
         tools: The schemas of the tools on offer, or None.
         info: The record's other columns.
         rejected: The whole rejected conversation of a preference pair, or None.
+        place: Its source and record, such as "chats.jsonl, record 3 (line 4)", for error messages.
     """
 
     messages: list[Message]
+    _: KW_ONLY
     tools: list[dict[str, Any]] | None = None
     info: dict[str, Any] = field(default_factory=dict)
     rejected: list[Message] | None = None
+    place: str = field(default="", compare=False)
 
     @property
     def prompt(self) -> list[Message]:
@@ -70,7 +73,7 @@ class Form:
         except ValueError:
             return 0
 
-    def read(self, record: Any) -> Chat:
+    def read(self, record: Any, place: str = "") -> Chat:
         """The chat that ``record`` holds. A ValueError says why there is none."""
         if isinstance(record, list):
             record = {"messages": record}
@@ -97,7 +100,9 @@ class Form:
             raise ValueError("the conversation is empty")
         used = {name for name in found.values() if _plain(name) not in _REFERENCES}
         info = {name: value for name, value in record.items() if name not in used}
-        return Chat(messages, part("tools", read_tools) or None, info, rejected)
+        return Chat(
+            messages, tools=part("tools", read_tools) or None, info=info, rejected=rejected, place=place
+        )
 
 
 def _says_something(message: Message) -> bool:

@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from llm_data.files.writing import PathLike, replacing
+from llm_data.durable import replacing
+from llm_data.files.writing import PathLike
 from llm_data.kernels.ragged import offsets_of, positions
 from llm_data.record.fields import coerce
 from llm_data.record.trajectories import Trajectories
@@ -33,20 +34,24 @@ _UINT16, _INT32 = 8, 4
 
 
 class IndexedDataset(Dataset[Tensor]):
-    """The sequences of ``prefix``.idx and ``prefix``.bin, in either layout, as int64 tensors.
+    """The sequences of a fairseq or Megatron data set, memory-mapped, as int64 tensors.
 
     Opening reads only the header. It pickles as its path, so each worker maps the files itself.
 
-    Attributes:
-        lengths: [N], each sequence's number of tokens.
-        documents: Where each of Megatron's documents begins, and N at the end. None in fairseq's layout.
+    Args:
+        path: The .idx file, the .bin file, or their name without a suffix.
     """
 
-    def __init__(self, prefix: PathLike) -> None:
-        self._index_path, self._data_path = (path.absolute() for path in _paths(prefix))
+    lengths: NDArray[np.int32]
+    """[N]: each sequence's number of tokens."""
+    documents: NDArray[np.int64] | None
+    """The sequence at which each of Megatron's documents begins, and then N. None in fairseq's layout."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._index_path, self._data_path = _paths(Path(path).absolute())
         index = _mapped(self._index_path)
         dtype, count, start, bounds = _read_header(index, self._index_path)
-        self.lengths: NDArray[np.int32] = np.frombuffer(index, "<i4", count, start)
+        self.lengths = np.frombuffer(index, "<i4", count, start)
         self._pointers = np.frombuffer(index, "<i8", count, start + 4 * count)
         self.documents = None if bounds is None else np.frombuffer(index, "<i8", bounds, start + 12 * count)
         data = _mapped(self._data_path)
@@ -65,7 +70,11 @@ class IndexedDataset(Dataset[Tensor]):
         return IndexedDataset, (self._index_path,)
 
     def trajectories(self, indices: Iterable[int]) -> Trajectories:
-        """The chosen sequences as a batch. The format has no mask, so all but first tokens are trained."""
+        """Some sequences as a batch. The format has no mask, so every token but a row's first is trained.
+
+        Args:
+            indices: The sequences' numbers.
+        """
         sequences = [self._sequence(int(index)) for index in indices]
         ids = np.concatenate([self._ids[:0], *sequences], dtype=np.int64, casting="unsafe")
         offsets = offsets_of(torch.tensor([len(sequence) for sequence in sequences], dtype=torch.int64))
@@ -81,21 +90,27 @@ class IndexedDataset(Dataset[Tensor]):
 
 def write_indexed(
     sequences: Trajectories | Iterable[Trajectories | Sequence[int] | Tensor],
-    prefix: PathLike,
+    path: PathLike,
     vocab_size: int,
+    *,
     layout: Literal["megatron", "fairseq"] = "megatron",
 ) -> int:
-    """Write token ids to ``prefix``.idx and ``prefix``.bin, and return the number of sequences.
+    """Write token ids as a fairseq or Megatron data set, and return the number of sequences.
 
-    Each row or sequence is a document of its own. Ids take two bytes if ``vocab_size`` is at most 65,536,
-    and four otherwise. The format has no place for masks, log-probs or rewards.
+    The format has no place for masks, log-probs or rewards.
+
+    Args:
+        sequences: A batch, or an iterable of batches or of lists of ids. Each row is a document of its own.
+        path: The .idx file, the .bin file, or their name without a suffix. Both are written.
+        vocab_size: Ids must lie below it. They take two bytes if it is at most 65,536, and four otherwise.
+        layout: Whose reader is to open it.
     """
     if layout not in ("megatron", "fairseq"):
         raise ValueError(f"layout must be 'megatron' or 'fairseq', got {layout!r}")
     if not 0 < vocab_size <= 2**31:
         raise ValueError(f"vocab_size must be between 1 and 2**31, got {vocab_size}")
     code = _UINT16 if vocab_size <= 2**16 else _INT32
-    index_path, data_path = _paths(prefix)
+    index_path, data_path = _paths(Path(path))
     lengths = bytearray()
     with replacing(index_path) as index_draft, replacing(data_path) as data_draft:
         with data_draft.open("wb") as file:
@@ -109,8 +124,7 @@ def write_indexed(
     return len(lengths) // 4
 
 
-def _paths(prefix: PathLike) -> tuple[Path, Path]:
-    path = Path(prefix)
+def _paths(path: Path) -> tuple[Path, Path]:
     stem = path.with_suffix("") if path.suffix in (".idx", ".bin") else path
     return Path(f"{stem}.idx"), Path(f"{stem}.bin")
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from llm_data.files.writing import Batches, PathLike, each_batch, replacing
+from llm_data.durable import replacing
+from llm_data.files.writing import Batches, PathLike, each_batch
 from llm_data.record.fields import OFFSETS, Finish, Role
 from llm_data.record.trajectories import Trajectories
 
@@ -18,10 +19,15 @@ _LABELS = {"rows.finish": Finish, "turns.finish": Finish, "turns.role": Role}
 
 
 def write_jsonl(batches: Batches, path: PathLike, tokenizer: Any) -> int:
-    """Write one JSON object a row, gzipped if the name ends in .gz, and return the number of rows.
+    """Write one JSON object a row, and return the number of rows.
 
     An object has the row's ``text`` with its special tokens, its ``turns`` each with a role and text, its
     ``info``, and every row and token field. What is absent or infinite is null, since JSON has no NaN.
+
+    Args:
+        batches: A batch, or an iterable of them.
+        path: The file, which appears whole or not at all. It is gzipped if its name ends in .gz.
+        tokenizer: Decodes the ids.
     """
     path, rows = Path(path), 0
     opener: Callable[..., Any] = gzip.open if path.suffix.lower() == ".gz" else open

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_data.durable import replacing
 from llm_data.extras import require
 from llm_data.files.arrow import from_arrow, holds_trajectories, to_arrow
-from llm_data.files.writing import Batches, PathLike, each_batch, replacing
+from llm_data.files.writing import Batches, PathLike, each_batch
 from llm_data.record.trajectories import Trajectories
 
 TABLE_SUFFIXES = (".parquet", ".arrow", ".feather")
@@ -19,9 +20,11 @@ _ROW_GROUP_ROWS = 4096
 
 
 def write_trajectories(batches: Batches, path: PathLike) -> int:
-    """Write a batch, or a stream of them, to a .parquet or .arrow file, and return the number of rows.
+    """Write every field to a file, which appears whole or not at all, and return the number of rows.
 
-    Every field is kept. The file appears whole or not at all.
+    Args:
+        batches: A batch, or an iterable of batches with the same extra fields.
+        path: A name that ends in .parquet or .arrow. A file that is there is replaced.
     """
     path, rows = Path(path), 0
     is_parquet = _is_parquet(path)
@@ -43,13 +46,22 @@ def write_trajectories(batches: Batches, path: PathLike) -> int:
 
 
 def read_trajectories(path: PathLike) -> Trajectories:
-    """All the rows of a .parquet or .arrow file, checked."""
+    """All of a file's rows, checked.
+
+    Args:
+        path: A .parquet or .arrow file, with the columns that ``from_arrow`` takes.
+    """
     with naming(path):
         return from_arrow(open_table(path))
 
 
-def iter_trajectories(path: PathLike, rows: int = 1024) -> Iterator[Trajectories]:
-    """The file's rows in order, in batches of about ``rows`` that never divide a group."""
+def iter_trajectories(path: PathLike, *, rows: int = 1024) -> Iterator[Trajectories]:
+    """A file's rows in order, a batch at a time.
+
+    Args:
+        path: A .parquet or .arrow file.
+        rows: The size of a batch. One is larger where it would otherwise divide a group.
+    """
     if rows < 1:
         raise ValueError(f"rows must be at least 1, got {rows}")
     pa = require("pyarrow", "files")

@@ -17,6 +17,10 @@ def to_torchrl(batch: Trajectories, pad_id: int) -> TensorDict:
     """A TensorDict of padded ``Tokens``, ``Masks`` and ``LogProbs``, under TorchRL's default keys.
 
     It also has ``("next", "reward")`` and ``"advantage"``, shaped [B, 1, 1] as TorchRL's GRPO takes them.
+
+    Args:
+        batch: The rows. Prompts are padded on the left, and responses on the right.
+        pad_id: The id to pad with.
     """
     policies = importlib.import_module("torchrl.modules.llm.policies")
     layout, size = Layout.of(batch, None, None), [len(batch)]
@@ -45,11 +49,15 @@ def to_torchrl(batch: Trajectories, pad_id: int) -> TensorDict:
     return TensorDict(entries | tensors, size)
 
 
-def from_torchrl(data: Any, group: Any = None) -> Trajectories:
+def from_torchrl(data: Any, *, group: Any = None) -> Trajectories:
     """What a TorchRL LLM wrapper returned, padded or not, as a batch. ``to_torchrl``'s comes back exactly.
 
-    The policy's tokens are those of ``all_assistant_mask`` or, without one, those of the response. ``group``
-    has one label a row, as in ``from_lists``. Samples along a second batch dimension are grouped by default.
+    The policy's tokens are those of ``all_assistant_mask`` or, without one, those of the response.
+
+    Args:
+        data: A TensorDict or a lazy stack of them, with ``("tokens", "full")``.
+        group: One label a row, as in ``Trajectories.from_lists``. By default, samples along a second batch
+            dimension are grouped.
     """
     if data.batch_dims == 2 and group is None:
         group = torch.arange(data.shape[0]).repeat_interleave(data.shape[1])

@@ -30,10 +30,16 @@ _NOT_INFO = ("uid", "__num_turns__", "multi_modal_inputs")
 def to_verl(
     batch: Trajectories, pad_id: int, *, prompt_length: int | None = None, response_length: int | None = None
 ) -> Any:
-    """The batch as a ``DataProto``, padded to verl's configured lengths or else to the batch's longest.
+    """The batch as a ``DataProto``, in the layout that verl's agent loop gives its trainer.
 
     Groups become ``uid``, log-probs ``rollout_log_probs``, and rewards ``rm_scores``. The last two are
     left out if the batch has none. A batch that verl would misread is refused.
+
+    Args:
+        batch: The rows, one an episode.
+        pad_id: The id to pad with.
+        prompt_length: The width that verl is configured to pad prompts to. By default, the longest one's.
+        response_length: The same for responses. Nothing is ever truncated.
     """
     layout = Layout.of(batch, prompt_length, response_length)
     _refuse(batch.rows.segment > 0, "continues an episode, and verl would count it as an episode of its own")
@@ -66,6 +72,9 @@ def from_verl(data: Any) -> Trajectories:
 
     ``uid`` gives the groups, and the sum of ``token_level_scores`` or ``rm_scores`` the reward. Advantages,
     values, reference log-probs and expert routes go to ``tokens.extra``, and other columns to ``info``.
+
+    Args:
+        data: A ``DataProto`` from after the rollout.
     """
     tensors, others = dict(data.batch.items()), data.non_tensor_batch
     if missing := sorted({"input_ids", "attention_mask", "responses"} - tensors.keys()):

@@ -16,7 +16,7 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
-from llm_data.files.writing import sync_path
+from llm_data.durable import sync_path
 
 _NAME = re.compile(r"llm-checkpoint-(\d+)")
 

@@ -15,7 +15,7 @@ from llm_data.chat.layout import Piece
 from llm_data.chat.messages import Message, plain
 from llm_data.chat.rows import EpisodeRows, join_episodes, new_id
 from llm_data.chat.template import NoToolsError
-from llm_data.chat.transcript import Transcript
+from llm_data.chat.transcript import Transcript, episode_rows
 from llm_data.record.fields import Finish
 from llm_data.record.trajectories import Trajectories
 from llm_data.timing import stage
@@ -137,9 +137,7 @@ class _Play:
             self._last = reply = await self._generate(prompt_ids)
             why = self._why(reply)
             with _Blame(), stage("env"):
-                message = transcript.add_reply(
-                    reply.ids, reply.log_probs, versions=reply.versions, finish=why
-                )
+                message = transcript.add_reply(reply.ids, reply.log_probs, version=reply.versions, finish=why)
                 outcome.add_turn(len(transcript) - 1)
                 messages, reward, done = unpack_step(await call(episode.step, message))
                 outcome.add("step", reward, turn=-1)
@@ -182,7 +180,7 @@ class _Play:
                 [[Piece("", [self._policy.tokenizer.eos_token_id or 0])]], {"episode_id": new_id()}
             )
         else:
-            rows = self.transcript.episode_rows(() if outcome.errors else outcome.turn_rewards)
+            rows = episode_rows(self.transcript, () if outcome.errors else outcome.turn_rewards)
         if self._last is None:
             rows.rows = [_clipped(rows.rows[0], self._context)]
         else:

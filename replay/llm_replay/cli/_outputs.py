@@ -49,7 +49,7 @@ def write_file(batches: Iterable[Trajectories], args: argparse.Namespace, tokeni
     if path.suffix.lower() in _INDEXED:
         if args.vocab_size is None and tokenizer is None:
             raise ValueError("an indexed data set needs --vocab-size or --tokenizer")
-        return write_indexed(batches, path, args.vocab_size or len(tokenizer), args.layout)
+        return write_indexed(batches, path, args.vocab_size or len(tokenizer), layout=args.layout)
     if tokenizer is None:
         raise ValueError("JSONL holds the rows' text, which needs --tokenizer")
     return write_jsonl(batches, path, tokenizer)

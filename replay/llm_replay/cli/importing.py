@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from llm_data.chat.finished import tokenize_chats
-from llm_data.files.chats import ChatReader, read_chats
+from llm_data.files.chats import ChatReader, count_records, read_chats, refuse
 from llm_data.files.forms import USUAL_COLUMNS, Chat
 from llm_data.files.indexed import IndexedDataset
 from llm_data.files.tables import count_trajectories, is_trajectory_file, iter_trajectories
@@ -94,7 +94,7 @@ def _batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Iterator
         spans = (range(total)[start : start + _BATCH_RECORDS] for start in range(0, total, _BATCH_RECORDS))
         batches: Iterator[Trajectories] = map(dataset.trajectories, spans)
     elif is_trajectory_file(source):
-        total, batches = count_trajectories(source), iter_trajectories(source, _BATCH_RECORDS)
+        total, batches = count_trajectories(source), iter_trajectories(source, rows=_BATCH_RECORDS)
     else:
         yield from _chat_batches(source, args, tokenizer)
         return
@@ -106,14 +106,14 @@ def _batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Iterator
 
 def _chat_batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Iterator[Trajectories]:
     reader = read_chats(source, columns=dict(args.column), skip_bad=args.skip_bad, encoding=args.encoding)
-    total = reader.count()
+    total = count_records(reader)
     if tokenizer is None:
         raise ValueError(f"{source} is read as a file of chats, which needs --tokenizer")
-    chats = ((reader.place, chat) for chat in reader)
+    chats = iter(reader)
     with progress(args, source.name, total, "records") as bar:
         while chunk := list(itertools.islice(chats, _BATCH_RECORDS)):
             try:
-                yield _tokenized([chat for _, chat in chunk], tokenizer, args.reward)
+                yield _tokenized(chunk, tokenizer, args.reward)
             except (TypeError, ValueError):
                 yield from _one_by_one(chunk, reader, tokenizer, args.reward)
             bar.update(len(chunk))
@@ -130,15 +130,15 @@ def _chat_batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Ite
 
 
 def _one_by_one(
-    chunk: list[tuple[str, Chat]], reader: ChatReader, tokenizer: Any, reward: str | None
+    chunk: list[Chat], reader: ChatReader, tokenizer: Any, reward: str | None
 ) -> Iterator[Trajectories]:
     """Find the chats of a failed chunk that are at fault, and keep the rest."""
     kept = []
-    for place, chat in chunk:
+    for chat in chunk:
         try:
             kept.append(_tokenized([chat], tokenizer, reward))
         except (TypeError, ValueError) as error:
-            reader.refuse(place, str(error).removeprefix("Chat 0: "))
+            refuse(reader, f"{chat.place}: {str(error).removeprefix(f'{chat.place}: ')}")
     if kept:
         yield Trajectories.cat(kept)
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh64_hexdigest
 
-from llm_data.files.writing import sync_path
+from llm_data.durable import sync_path
 from llm_replay.disk import files
 from llm_replay.disk.manifest import (
     MANIFEST,

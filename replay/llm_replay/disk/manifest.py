@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh64_intdigest
 
-from llm_data.files.writing import sync_path
+from llm_data.durable import sync_path
 from llm_replay.disk import files
 from llm_replay.errors import damaged
 

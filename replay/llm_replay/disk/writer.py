@@ -8,7 +8,7 @@ from typing import Self
 
 from filelock import BaseFileLock
 
-from llm_data.files.writing import sync_path
+from llm_data.durable import sync_path
 from llm_replay.disk import files
 from llm_replay.disk.files import Mapping
 from llm_replay.disk.manifest import (

@@ -313,7 +313,7 @@ def test_any_batch_gives_a_json_report_whose_places_exist(tokenizer, rows):
         [0] * len(rows),
     )
     report = audit(batch, tokenizer=tokenizer)
-    assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["rows"] == len(rows)
+    assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["row_count"] == len(rows)
     for note in report.findings + report.remarks:
         assert note.rows and note.fault in str(report)
         assert all(0 <= start < stop <= len(rows[row]) for row, start, stop in note.tokens)

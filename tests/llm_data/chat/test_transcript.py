@@ -113,7 +113,7 @@ def test_the_real_template_gives_its_system_prompt_and_an_untrained_newline(toke
     assert first == encode(tokenizer, render(tokenizer, [user("Hi")]))
     assert "You are a helpful AI assistant" in tokenizer.decode(first)
     reply = encode(tokenizer, "Hello." + END)
-    transcript.add_reply(torch.tensor(reply), torch.full((len(reply),), -1.0), versions=3)
+    transcript.add_reply(torch.tensor(reply), torch.full((len(reply),), -1.0), version=3)
     transcript.add_messages([user("Bye")])
     transcript.add_reply(reply)
     row, after = transcript.finish(), len(first) + len(reply)

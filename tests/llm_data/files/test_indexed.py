@@ -27,7 +27,7 @@ def test_round_trips_are_exact(tmp_path_factory, data, vocab, layout):
     )
     prefix = tmp_path_factory.mktemp("indexed") / "train.en-de.en"
     batch = Trajectories.from_lists(rows[1:], [[True] * len(row) for row in rows[1:]])
-    assert write_indexed([*rows[:1], batch], prefix, vocab, layout) == len(rows)
+    assert write_indexed([*rows[:1], batch], prefix, vocab, layout=layout) == len(rows)
     dataset = pickle.loads(pickle.dumps(IndexedDataset(prefix)))
     assert [ids.tolist() for ids in dataset] == rows
     assert all(ids.dtype == torch.int64 for ids in dataset)
@@ -65,7 +65,7 @@ def test_we_read_megatrons_documents(megatron, tmp_path, multimodal):
 
 
 def test_fairseqs_layout_byte_for_byte(tmp_path):
-    write_indexed(ROWS, tmp_path / "a", 65_536, "fairseq")
+    write_indexed(ROWS, tmp_path / "a", 65_536, layout="fairseq")
     expected = b"MMIDIDX\0\0" + struct.pack("<QBQ3i3q", 1, 8, 3, 3, 0, 1, 0, 6, 6)
     assert (tmp_path / "a.idx").read_bytes() == expected
 

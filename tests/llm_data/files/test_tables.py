@@ -52,7 +52,7 @@ def test_streaming_keeps_order_and_never_divides_a_group(tmp_path_factory, group
     path = tmp_path_factory.mktemp("tables") / name
     batch = Trajectories.from_lists([[g] for g in groups], [[True]] * len(groups), group=groups)
     write_trajectories(batch.split(3), path)
-    pieces = list(iter_trajectories(path, rows))
+    pieces = list(iter_trajectories(path, rows=rows))
     assert Trajectories.cat(pieces) == batch
     assert sum(len(piece.rows.group_id.unique()) for piece in pieces) == len(set(groups))
     if len(set(groups)) == len(groups):

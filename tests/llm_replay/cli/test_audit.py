@@ -34,7 +34,7 @@ def test_a_finding_fails_and_names_the_row_of_the_store(tmp_path, capsys):
     assert "Finding: positive_log_probs in 1 row: row 3 [1:2]" in capsys.readouterr().out
     assert main(["audit", path, "--last", "4", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
-    assert (report["rows"], report["findings"][0]["tokens"]) == (4, [[3, 1, 2]])
+    assert (report["row_count"], report["findings"][0]["tokens"]) == (4, [[3, 1, 2]])
     assert main(["audit", path, "--last", "2"]) == 0
     assert "The 4 oldest rows" in capsys.readouterr().out
 
