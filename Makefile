@@ -1,34 +1,59 @@
-# Every target installs what it needs into .venv.
+# Every target installs what it needs into .venv, or into an environment of its own.
 PYTHON ?= python3
 REF ?= $(BASE)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --quiet --compile-bytecode -c constraints.txt
+DEV := -e '.[transformers,math,files,ray,gate]' --group dev --group docs --group peers
+VERL := --no-deps verl==0.9.1  # for its DataProto alone
+# These have targets of their own.
+APART := --ignore tests/vllm --ignore tests/install
 
-.PHONY: quickstart test test-slow test-gpu test-vllm lint bench bench-peers
+.PHONY: quickstart test test-docs test-install test-vllm test-slow test-gpu test-oldest test-newest
+.PHONY: lint docs bench bench-peers
 
 quickstart: .venv/.library
 	$(BIN)/python docs/tutorials/quickstart.py $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not slow" --ignore tests/vllm $(ARGS)
+	$(BIN)/pytest -m "not slow" $(APART) --ignore tests/docs $(ARGS)
 
-# Kill tests and soaks at their full size.
-test-slow: .venv/.dev
-	$(BIN)/pytest -m slow --ignore tests/vllm $(ARGS)
+# The tutorials at a small size, and the code blocks of the README and the manual.
+test-docs: .venv/.dev
+	$(BIN)/pytest -m "not slow" tests/docs $(ARGS)
 
-test-gpu: .venv/.dev
-	$(BIN)/pytest -m gpu --ignore tests/vllm tests benchmarks $(ARGS)
+test-install: .venv/.dev
+	$(BIN)/pytest tests/install $(ARGS)
 
 # vLLM pins other versions of our dependencies, so it has an environment of its own.
 test-vllm:
 	bash scripts/vllm_env.sh .venv-vllm
 	.venv-vllm/bin/pytest -m "not slow" tests/vllm $(ARGS)
 
+# Kill tests and soaks at their full size.
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow $(APART) $(ARGS)
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu $(APART) tests benchmarks $(ARGS)
+
+# These five, at each end of their ranges in pyproject.toml.
+oldest = $(shell grep -oE '(torch|tensordict|transformers|numba|numpy)>=[0-9.]+' pyproject.toml | sed 's/>/=/' | sort -u)
+newest = --upgrade
+test-oldest test-newest: test-%: .venv/.torch
+	$(PYTHON) -m venv .venv-$*
+	$(BIN)/uv pip install --python .venv-$*/bin/python --quiet $($*) $(DEV)
+	$(BIN)/uv pip install --python .venv-$*/bin/python --quiet $(VERL)
+	.venv-$*/bin/pytest -m "not slow" $(APART) $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the manual to site/. A broken link, a page outside the menu or a bad docstring fails it.
+docs: .venv/.dev
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build $(ARGS)
 
 bench: .venv/.dev
 	BASE=$(REF) bash scripts/gate.sh $(ARGS)
@@ -48,6 +73,6 @@ bench-peers: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.library
-	$(INSTALL) -e '.[transformers,math,files,ray,gate]' --group dev --group peers
-	$(INSTALL) --no-deps verl==0.9.1  # for its DataProto alone
+	$(INSTALL) $(DEV)
+	$(INSTALL) $(VERL)
 	touch $@
