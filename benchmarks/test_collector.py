@@ -5,8 +5,8 @@ import torch
 
 from llm_data.timing import StageTimer, stage
 from llm_envs import ChatEnv, Collector, Sampling, TransformersPolicy
-from llm_envs.collectors.loop import run
 from llm_envs.policies.transformers.linear import linear
+from llm_envs.threads.loop import run
 from tests.llm_envs.scripted import ScriptedPolicy
 
 PROMPT = [5 + 7 * i % 80 for i in range(128)]

@@ -12,7 +12,7 @@ import torch
 from benchmarks.peers.grpo_loops import PROMPTS, SAMPLES, TOKENS, load, padded_prompts
 from benchmarks.peers.harness import race
 from llm_envs import Request, Sampling, TransformersPolicy
-from llm_envs.collectors import loop
+from llm_envs.threads import loop
 
 
 def ours(model, tokenizer, chats):

@@ -7,7 +7,8 @@ from llm_envs.environments.chat import ChatEnv
 from llm_envs.environments.checking import check_env
 from llm_envs.environments.env import Env, Limits
 from llm_envs.environments.protocol import Episode, Prompt, Step
-from llm_envs.policies.protocol import Distribution, Policy, Reply, Request, Sampling
+from llm_envs.policies.protocol import Distribution, Policy, Reply, Request
+from llm_envs.policies.sampling import Sampling
 from llm_envs.policies.transformers.policy import TransformersPolicy
 from llm_envs.policies.vllm.policy import VLLMPolicy, VLLMServerPolicy
 

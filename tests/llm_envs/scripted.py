@@ -4,7 +4,8 @@ import asyncio
 import random
 
 from llm_data import Finish
-from llm_envs.policies.protocol import Distribution, Reply, Sampling
+from llm_envs import Distribution, Reply, Sampling
+from llm_envs.policies.sampling import distribution_of, token_budget
 
 
 def random_words(request):
@@ -26,10 +27,11 @@ class ScriptedPolicy:
         self.requests = []
         self._script = script if callable(script) else lambda _, entries=iter(script): next(entries)  # noqa: B008
         self._delay = delay
+        self._distribution = distribution_of(self.sampling)
         self._eos = tokenizer.eos_token_id
 
     async def generate(self, request):
-        cap, finish = request.budget(self.sampling, self.context_length)
+        cap, finish = token_budget(request, self.sampling, self.context_length)
         self.requests.append(request)
         said = self._script(request)
         if isinstance(said, str):
@@ -42,7 +44,14 @@ class ScriptedPolicy:
             versions.append(self.version)
         log_probs = [-0.25 * (1 + token % 7) for token in ids]
         finish = Finish.STOP if len(said) < cap else finish
-        return Reply(ids, log_probs, versions, finish, self.sampling.distribution, Distribution())
+        return Reply(
+            ids,
+            log_probs,
+            versions,
+            finish=finish,
+            sampled_from=self._distribution,
+            log_probs_of=Distribution(),
+        )
 
     async def update_weights(self, weights, version):
         self.version = version

@@ -5,8 +5,7 @@ import asyncio
 import pytest
 import torch
 
-from llm_envs import VLLMServerPolicy
-from llm_envs.policies.protocol import Request, Sampling
+from llm_envs import Request, Sampling, VLLMServerPolicy
 from tests.vllm.engines import Server, free_port
 from tests.vllm.models import PROMPT, gap, tiny
 
@@ -16,7 +15,9 @@ pytestmark = pytest.mark.gpu
 def check_updates(folder, tokenizer, transfer, trainer_device):
     settings = {"weight_transfer_config": {"backend": transfer.backend}, "gpu_memory_utilization": 0.2}
     with Server(folder, enable_lora=False, **settings) as server, torch.cuda.device(trainer_device):
-        policy = VLLMServerPolicy(server.url, tokenizer, Sampling(8, temperature=0.7), transfer=transfer)
+        policy = VLLMServerPolicy(
+            server.url, tokenizer, Sampling(max_new_tokens=8, temperature=0.7), transfer=transfer
+        )
         for version in (1, 2):
             asyncio.run(policy.update_weights(tiny(seed=version).to(trainer_device), version))
             reply = asyncio.run(policy.generate(Request(PROMPT, 0)))

@@ -3,8 +3,7 @@ import asyncio
 import pytest
 
 from llm_data import Finish
-from llm_envs import VLLMPolicy
-from llm_envs.policies.protocol import Distribution, Request, Sampling
+from llm_envs import Distribution, Request, Sampling, VLLMPolicy
 from tests.llm_envs.policies.contract import PolicyContract
 from tests.vllm.models import PROMPT
 

@@ -29,7 +29,9 @@ def check_steps(model, policy, env, path):
 def test_steps_with_each_policy(make_policy, model, temperature, tmp_path):
     # The tiny model never gets the task right, so reward something that varies.
     env = ChatEnv(quickstart.word_prompts(slice(2)), lambda messages, _: len(messages[-1]["content"]))
-    check_steps(model, make_policy(Sampling(4, temperature)), env, tmp_path / "run")
+    check_steps(
+        model, make_policy(Sampling(max_new_tokens=4, temperature=temperature)), env, tmp_path / "run"
+    )
 
 
 @pytest.mark.slow

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llm_envs import ChatEnv, Collector, VLLMServerPolicy
-from llm_envs.policies.protocol import Distribution, Request, Sampling
+from llm_envs import ChatEnv, Collector, Distribution, Request, Sampling, VLLMServerPolicy
 from tests.ray_cluster import survivors
 from tests.vllm.engines import Server
 from tests.vllm.models import PROMPT, gap, tiny, with_adapter

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from llm_envs.policies.protocol import Request, Sampling
+from llm_envs import Request, Sampling
 from tests.vllm.file_transfer import FileTrainerInitInfo
 from tests.vllm.models import PROMPT, gap, tiny, with_adapter
 

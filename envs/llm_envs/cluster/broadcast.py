@@ -2,17 +2,22 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from llm_data.extras import require
 from llm_data.shipping import ship, view_tensors
-from llm_envs.policies.protocol import Weights
-from llm_envs.policies.vllm.weights import ADAPTER_CONFIG, is_peft_model, save_adapter
+from llm_envs.policies.weights import (
+    ADAPTER_CONFIG,
+    Weights,
+    is_peft_model,
+    safetensors_files,
+    save_adapter,
+    tensors_or_folder,
+)
 
 
 class Broadcast(NamedTuple):
@@ -37,13 +42,10 @@ def publish(weights: Weights, serial: int, version: int, takes_adapters: bool) -
     if takes_adapters and is_peft_model(weights):
         with tempfile.TemporaryDirectory() as folder:
             return publish(save_adapter(weights, Path(folder)), serial, version, takes_adapters)
-    if isinstance(weights, torch.nn.Module | Mapping):
-        state = weights if isinstance(weights, Mapping) else weights.state_dict()
-        return Broadcast(serial, version, ray.put(ship(state)), files=())
-    files = sorted(Path(weights).glob("*.safetensors"))
-    if not files:
-        raise FileNotFoundError(f"{weights} holds no .safetensors file. Write it with save_pretrained.")
-    files += [*Path(weights).glob("*config.json"), *Path(weights).glob("*.index.json")]
+    source = tensors_or_folder(weights)
+    if not isinstance(source, Path):
+        return Broadcast(serial, version, ray.put(ship(source)), files=())
+    files = [*safetensors_files(source), *source.glob("*config.json"), *source.glob("*.index.json")]
     contents = [np.fromfile(file, np.uint8) for file in files]
     return Broadcast(serial, version, ray.put(contents), tuple(file.name for file in files))
 

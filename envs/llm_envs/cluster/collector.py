@@ -1,16 +1,17 @@
 """A collector whose groups are played by Ray actors."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 
+from llm_data.record.trajectories import Trajectories
 from llm_envs.cluster.pool import Pool, PoolSettings
 from llm_envs.collectors.base import BaseCollector
-from llm_envs.collectors.loop import run
-from llm_envs.collectors.schedule import Schedule, Settings
+from llm_envs.collectors.schedule import Schedule
 from llm_envs.environments.env import Env
 from llm_envs.policies.protocol import Policy
+from llm_envs.threads.loop import run
 
 
 class RayCollector(BaseCollector):
@@ -21,11 +22,19 @@ class RayCollector(BaseCollector):
     Args:
         env: the environment, of which each worker gets a copy.
         policies: one function for each worker, which builds that worker's policy: ``[make_policy] * 8``.
+        group_size: episodes of each prompt.
+        groups_per_batch: groups in a batch. The last batch of a finite run may have fewer.
+        seed: decides the order of the prompts and every sample's random stream.
+        max_lag: by how many weight updates a batch's oldest token may trail when it is handed over. With 0,
+            nothing runs between batches. With more, the collector runs that many batches ahead.
+        epochs: passes over the prompts. With None, the run has no end.
+        shuffle: whether each pass has an order of its own, or the environment's.
+        keep: given a scored group, says whether to hand it over. The next prompt takes a dropped one's place.
+        max_drops: after this many groups in a row are dropped, the collector raises an error.
+        device: where batches are handed over. By default they stay on the CPU.
         actor_options: Ray's options for each worker, such as ``{"num_gpus": 1}``. By default, one CPU.
         retries: how often one group is played again, or one worker started again, before giving up.
         start_timeout: the most seconds for a worker to find room on the cluster and build its policy.
-        device: where batches are handed over.
-        settings: ``group_size``, ``groups_per_batch``, ``seed``, ``max_lag`` and the rest of ``Schedule``.
     """
 
     def __init__(
@@ -33,20 +42,36 @@ class RayCollector(BaseCollector):
         env: Env,
         policies: Sequence[Callable[[], Policy]],
         *,
+        group_size: int = 8,
+        groups_per_batch: int = 4,
+        seed: int = 0,
+        epochs: int | None = None,
+        shuffle: bool = True,
+        max_lag: int = 0,
+        keep: Callable[[Trajectories], bool] | None = None,
+        max_drops: int = 256,
+        device: torch.device | str | None = None,
         actor_options: Mapping[str, Any] | None = None,
         retries: int = 3,
         start_timeout: float = 900.0,
-        device: torch.device | str | None = None,
-        **settings: Unpack[Settings],
     ) -> None:
         if not isinstance(policies, Sequence) or not policies or not all(map(callable, policies)):
             raise TypeError("policies is a list with a function for each worker, such as [make_policy] * 2")
         if retries < 0:
             raise ValueError(f"retries must be at least 0, got {retries}")
-        plan = Schedule(**settings)
+        schedule = Schedule(
+            group_size=group_size,
+            groups_per_batch=groups_per_batch,
+            seed=seed,
+            epochs=epochs,
+            shuffle=shuffle,
+            max_lag=max_lag,
+            keep=keep,
+            max_drops=max_drops,
+        )
         options = {"num_cpus": 1, **(actor_options or {})}
         self._pool = Pool(env, policies, PoolSettings(options, retries, start_timeout))
-        super().__init__(self._pool, len(env), plan, device)
+        super().__init__(env, self._pool, schedule, device, version=0)
         run(self._pool.start())
 
     @property
@@ -54,7 +79,11 @@ class RayCollector(BaseCollector):
         """How many workers have been lost since the collector started."""
         return self._pool.lost
 
-    def worker_timings(self, prefix: str = "time/") -> dict[str, float]:
-        """Each worker's stages since it started, flat for any logger: ``time/worker 0/generate/busy``."""
+    def worker_timings(self, *, prefix: str = "time/") -> dict[str, float]:
+        """Each worker's stages since it started, flat for any logger: ``time/worker_0/generate/busy``.
+
+        Args:
+            prefix: the start of every key.
+        """
         timings = run(self._pool.timings()).items()
-        return {f"{prefix}worker {n}/{name}": value for n, flat in timings for name, value in flat.items()}
+        return {f"{prefix}worker_{n}/{name}": value for n, flat in timings for name, value in flat.items()}

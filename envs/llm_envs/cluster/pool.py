@@ -19,12 +19,12 @@ from llm_envs.cluster.broadcast import Broadcast, publish
 from llm_envs.cluster.worker import Worker
 from llm_envs.collectors.player import Job
 from llm_envs.environments.env import Env
-from llm_envs.policies.protocol import Policy, Weights
+from llm_envs.policies.protocol import Policy
+from llm_envs.policies.weights import Weights
 
 _log = logging.getLogger(__name__)
-_CALLS_AT_ONCE = (
-    10_000  # The collector bounds the jobs. At Ray's own bound, an update would queue behind them.
-)
+# The collector bounds the jobs. At Ray's own bound, an update would queue behind them.
+_CALLS_AT_ONCE = 10_000
 _SECONDS_TO_CLOSE = 10
 
 

@@ -28,7 +28,7 @@ class Worker:
         self._serial = 0
         self._loading = asyncio.Lock()
         self._timer, self._started = StageTimer(max_spans=1).__enter__(), time.monotonic()
-        return bool(getattr(self._policy, "takes_adapters", False))
+        return bool(getattr(self._policy, "_takes_adapters", False))
 
     async def catch_up(self, broadcasts: Sequence[Broadcast]) -> None:
         """Load those that are new to this worker."""
@@ -44,7 +44,7 @@ class Worker:
 
     async def timings(self) -> dict[str, float]:
         """The timer's other figures are about a trainer's time, and a worker has no trainer."""
-        stages = {name: line for name, line in self._timer.totals().items() if line.calls}
+        stages = {name.replace(" ", "_"): line for name, line in self._timer.totals().items() if line.calls}
         flat = {f"{name}/{field}": getattr(line, field) for name, line in stages.items() for field in _FIELDS}
         return flat | {"uptime": time.monotonic() - self._started}
 

@@ -12,11 +12,12 @@ import torch
 from llm_data.record.trajectories import Trajectories
 from llm_data.timing import stage, waiting
 from llm_envs.collectors.checkpoint import new_checkpoint, read_state, write_state
-from llm_envs.collectors.loop import run
 from llm_envs.collectors.player import Player
 from llm_envs.collectors.schedule import Schedule
 from llm_envs.collectors.scheduler import Counts, Scheduler
-from llm_envs.policies.protocol import Weights
+from llm_envs.environments.env import Env
+from llm_envs.policies.weights import Weights
+from llm_envs.threads.loop import run
 
 _STATE, _BUFFER = "collector.json", "buffer"
 
@@ -33,19 +34,13 @@ class BaseCollector:
     """Turns a ``Player`` into an iterator of batches. A subclass only builds the player."""
 
     def __init__(
-        self,
-        player: Player,
-        prompts: int,
-        schedule: Schedule,
-        device: torch.device | str | None = None,
-        version: int = 0,
+        self, env: Env, player: Player, schedule: Schedule, device: torch.device | str | None, version: int
     ) -> None:
-        if prompts < 1:
-            raise ValueError("The environment has no prompts")
-        self.schedule = schedule
+        if not isinstance(env, Env):
+            raise TypeError(f"env must be an environment, such as ChatEnv(prompts), not {type(env).__name__}")
         self._device = None if device is None else torch.device(device)
         self._player = player
-        self._scheduler = Scheduler(player, prompts, schedule, version)
+        self._scheduler = Scheduler(player, len(env), schedule, version)
         self._closed = False
 
     @property
@@ -77,7 +72,11 @@ class BaseCollector:
         return batch
 
     def update_weights(self, weights: Weights) -> None:
-        """Sample from ``weights`` from now on, as the next version. Call it after each optimizer step."""
+        """Sample from ``weights`` from now on, as the next version. Call it after each optimizer step.
+
+        Args:
+            weights: a model, its state dict, or a folder written by ``save_pretrained``.
+        """
         self._check_open()
         with stage("weight sync"):
             run(self._scheduler.update_weights(weights, self.version + 1))
@@ -87,20 +86,36 @@ class BaseCollector:
         return run(self._scheduler.state())
 
     def load_state_dict(self, state: dict[str, Any], weights: Weights) -> None:
-        """Go on from ``state``, sampling from ``weights`` under the version that was saved."""
+        """Go on from where another collector stood.
+
+        Args:
+            state: its ``state_dict()``. The seed, ``shuffle`` and the number of prompts must be the same.
+            weights: to sample from, under the version that was saved.
+        """
         self._check_open()
         run(self._scheduler.restore(state, weights))
 
     @contextlib.contextmanager
     def checkpoint(
-        self, path: str | os.PathLike[str], buffer: Saveable | None = None, keep_last: int = 1
+        self, path: str | os.PathLike[str], buffer: Saveable | None = None, *, keep_last: int = 1
     ) -> Iterator[Path]:
         """Save the collector, ``buffer`` and what the block writes to the folder it gets, all or nothing.
 
         Every batch taken so far counts as dealt with, so train on it or add it to the buffer first.
+
+        Args:
+            path: the folder of the run's checkpoints. One process writes to it at a time.
+            buffer: a ``ReplayBuffer``, or anything with ``save(folder)`` and ``load(folder)``.
+            keep_last: how many checkpoints stay, this one included.
+
+        Yields:
+            An empty folder for your own files, such as the model's and the optimizer's.
         """
         with stage("checkpoint"), new_checkpoint(Path(path), keep_last) as folder:
             yield folder
+            for name in (_STATE, _BUFFER):
+                if (folder / name).exists():
+                    raise ValueError(f"{name!r} is the checkpoint's own name. Give your file another")
             write_state(folder / _STATE, self.state_dict())
             if buffer is not None:
                 buffer.save(folder / _BUFFER)
@@ -108,7 +123,13 @@ class BaseCollector:
     def resume(
         self, folder: str | os.PathLike[str], weights: Weights, buffer: Saveable | None = None
     ) -> None:
-        """Go on from ``folder``, as ``latest_checkpoint`` finds it. Load the model before passing it here."""
+        """Go on from a checkpoint. If it cannot be loaded, the collector keeps its place and version.
+
+        Args:
+            folder: the checkpoint, as ``latest_checkpoint`` finds it.
+            weights: to sample from, under the version that was saved. Load a model before passing it.
+            buffer: to load the saved buffer into, if and only if one was saved.
+        """
         file, saved_buffer = Path(folder, _STATE), Path(folder, _BUFFER)
         if not file.is_file():
             raise FileNotFoundError(
@@ -120,9 +141,14 @@ class BaseCollector:
             )
         if buffer is not None and not saved_buffer.exists():
             raise ValueError(f"{folder} was saved without a buffer")
+        before = self.state_dict()
         self.load_state_dict(read_state(file), weights)
-        if buffer is not None:
-            buffer.load(saved_buffer)
+        try:
+            if buffer is not None:
+                buffer.load(saved_buffer)
+        except BaseException:
+            self.load_state_dict(before, weights)  # Or the prompts in that buffer would be skipped.
+            raise
 
     def close(self) -> None:
         """Cancel the episodes under way, and release what the collector started."""

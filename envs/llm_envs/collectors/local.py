@@ -1,18 +1,19 @@
 """Collecting in this process."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Unpack
 
 import torch
 
 from llm_data.record.trajectories import Trajectories
 from llm_envs.collectors.base import BaseCollector
 from llm_envs.collectors.player import Job
-from llm_envs.collectors.schedule import Schedule, Settings
+from llm_envs.collectors.schedule import Schedule
 from llm_envs.environments.env import Env
 from llm_envs.environments.rollout import play_group
-from llm_envs.policies.protocol import Policy, Weights
+from llm_envs.policies.protocol import Policy
+from llm_envs.policies.weights import Weights
 
 
 @dataclass
@@ -35,7 +36,7 @@ class _Reminder:
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._version = policy, policy.version
-        self._look = getattr(policy, "source_fingerprint", None)
+        self._look = getattr(policy, "_source_fingerprint", None)
         self._seen: object = None
 
     def check(self) -> None:
@@ -55,10 +56,20 @@ class _Reminder:
 class Collector(BaseCollector):
     """Plays the environment's prompts against the policy, and yields batches of whole, scored groups.
 
-    All the episodes of a batch run at once. The keywords are those of ``Schedule``: ``group_size``,
-    ``groups_per_batch``, ``seed``, ``max_lag``, ``epochs``, ``shuffle``, ``keep`` and ``max_drops``.
+    All the episodes of a batch run at once. Use it in a ``with`` block, or call ``close``.
 
     Args:
+        env: what is played.
+        policy: samples the replies. It stays the caller's, and may serve ``evaluate`` too.
+        group_size: episodes of each prompt.
+        groups_per_batch: groups in a batch. The last batch of a finite run may have fewer.
+        seed: decides the order of the prompts and every sample's random stream.
+        max_lag: by how many weight updates a batch's oldest token may trail when it is handed over. With 0,
+            nothing runs between batches. With more, the collector runs that many batches ahead.
+        epochs: passes over the prompts. With None, the run has no end.
+        shuffle: whether each pass has an order of its own, or the environment's.
+        keep: given a scored group, says whether to hand it over. The next prompt takes a dropped one's place.
+        max_drops: after this many groups in a row are dropped, the collector raises an error.
         device: where batches are handed over. By default they stay on the CPU.
     """
 
@@ -67,21 +78,37 @@ class Collector(BaseCollector):
         env: Env,
         policy: Policy,
         *,
+        group_size: int = 8,
+        groups_per_batch: int = 4,
+        seed: int = 0,
+        epochs: int | None = None,
+        shuffle: bool = True,
+        max_lag: int = 0,
+        keep: Callable[[Trajectories], bool] | None = None,
+        max_drops: int = 256,
         device: torch.device | str | None = None,
-        **settings: Unpack[Settings],
     ) -> None:
-        if not isinstance(env, Env):
-            raise TypeError(f"env must be an environment, such as ChatEnv(prompts), not {type(env).__name__}")
         if not hasattr(policy, "update_weights"):
             raise TypeError(
                 f"Expected a policy like TransformersPolicy(model, tokenizer), not {type(policy).__name__}"
             )
-        super().__init__(LocalPlayer(env, policy), len(env), Schedule(**settings), device, policy.version)
-        if self.schedule.max_lag:
+        schedule = Schedule(
+            group_size=group_size,
+            groups_per_batch=groups_per_batch,
+            seed=seed,
+            epochs=epochs,
+            shuffle=shuffle,
+            max_lag=max_lag,
+            keep=keep,
+            max_drops=max_drops,
+        )
+        super().__init__(env, LocalPlayer(env, policy), schedule, device, policy.version)
+        if max_lag:
             policy.snapshot()
         self._reminder = _Reminder(policy)
 
     def __next__(self) -> Trajectories:
+        """The next batch of whole, scored groups. After an error or Ctrl-C, a new call retries that batch."""
         self._reminder.check()
         return super().__next__()
 
@@ -89,7 +116,18 @@ class Collector(BaseCollector):
 def evaluate(
     env: Env, policy: Policy, *, group_size: int = 1, groups_per_batch: int = 256, seed: int = 0
 ) -> Trajectories:
-    """Play every prompt once, in order, with the weights that the policy has now."""
+    """Play every prompt once, in order, with the weights that the policy has now.
+
+    Args:
+        env: what is played.
+        policy: samples the replies.
+        group_size: episodes of each prompt.
+        groups_per_batch: how many groups are played at once.
+        seed: decides every sample's random stream.
+
+    Returns:
+        All the groups, as one batch.
+    """
     with Collector(
         env,
         policy,

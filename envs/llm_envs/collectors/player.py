@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from llm_data.record.trajectories import Trajectories
-from llm_envs.policies.protocol import Weights
+from llm_envs.policies.weights import Weights
 
 
 @dataclass(frozen=True, slots=True)

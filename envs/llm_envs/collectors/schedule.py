@@ -4,55 +4,29 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypedDict
 
 import numpy as np
 import numpy.typing as npt
-import xxhash
 
 from llm_data.record.trajectories import Trajectories
 from llm_envs.collectors.player import Job
+from llm_envs.hashing import stable_hash
 
 _LEAST = {"group_size": 1, "groups_per_batch": 1, "max_lag": 0, "epochs": 1, "max_drops": 1}
 
 
-class Settings(TypedDict, total=False):
-    """The fields of ``Schedule``, as a collector's keyword arguments."""
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """The settings that every collector takes, as ``Collector`` describes them."""
 
     group_size: int
     groups_per_batch: int
     seed: int
-    max_lag: int
     epochs: int | None
     shuffle: bool
+    max_lag: int
     keep: Callable[[Trajectories], bool] | None
     max_drops: int
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """The settings that every collector takes.
-
-    Args:
-        group_size: episodes of each prompt.
-        groups_per_batch: groups in a batch. The last batch of a finite run may have fewer.
-        seed: decides the order of the prompts and every sample's random stream.
-        max_lag: by how many weight updates a batch's oldest token may trail when it is handed over. With 0,
-            nothing runs between batches. With more, the collector runs that many batches ahead.
-        epochs: passes over the prompts. With None, the run has no end.
-        shuffle: whether each pass has an order of its own, or the environment's.
-        keep: given a scored group, says whether to hand it over. The next prompt takes a dropped one's place.
-        max_drops: after this many groups in a row are dropped, the collector raises an error.
-    """
-
-    group_size: int = 8
-    groups_per_batch: int = 4
-    seed: int = 0
-    max_lag: int = 0
-    epochs: int | None = None
-    shuffle: bool = True
-    keep: Callable[[Trajectories], bool] | None = None
-    max_drops: int = 256
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -71,19 +45,16 @@ class Schedule:
         """The run's group ``number``, counting from 0, in an environment of ``prompts`` prompts."""
         epoch, prompt = divmod(number, prompts)
         if self.shuffle:
-            prompt = int(_order(_hash(self.seed, epoch), prompts)[prompt])
-        return Job(prompt, tuple(_hash(self.seed, epoch, prompt, place) for place in range(self.group_size)))
+            prompt = int(_order(stable_hash(self.seed, epoch), prompts)[prompt])
+        return Job(
+            prompt, tuple(stable_hash(self.seed, epoch, prompt, place) for place in range(self.group_size))
+        )
 
 
 def rewards_differ(group: Trajectories) -> bool:
-    """For ``keep``: false when the scored episodes all have one reward, so that every advantage is 0."""
+    """A ``keep`` function: false if all the scored episodes of ``group`` have the same reward."""
     rewards = group.rows.reward
     return len(rewards[~rewards.isnan()].unique()) > 1
-
-
-def _hash(*numbers: int) -> int:
-    """Unlike a sum, this gives neighbouring run seeds no stream in common."""
-    return xxhash.xxh3_64_intdigest(",".join(map(str, numbers)).encode()) >> 1
 
 
 @functools.lru_cache(maxsize=4)

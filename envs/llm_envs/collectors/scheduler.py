@@ -15,8 +15,9 @@ from llm_data.record.trajectories import Trajectories
 from llm_data.timing import waiting
 from llm_envs.collectors.player import Player
 from llm_envs.collectors.schedule import Schedule
-from llm_envs.policies.protocol import Weights
+from llm_envs.policies.weights import Weights
 
+_STATE_FORMAT = 1
 _SECONDS_TO_CANCEL = 5
 
 
@@ -31,12 +32,17 @@ class _Play:
 
 @dataclass
 class Counts:
-    """Groups since the run began."""
+    """Groups since the run began.
+
+    Attributes:
+        delivered: handed over in a batch.
+        dropped: refused by ``keep``.
+        replayed: played again, because weights were updated more than once a batch and left them too old.
+    """
 
     delivered: int = 0
     dropped: int = 0
     replayed: int = 0
-    """Played again, because weights were updated more than once a batch and left them too old."""
 
 
 class Scheduler:
@@ -99,9 +105,13 @@ class Scheduler:
 
     async def state(self) -> dict[str, Any]:
         progress = {"cursor": self._cursor, "window": list(self._window), "version": self.version}
-        return progress | {"counts": dict(vars(self.counts)), "run": self._run()}
+        return {"format": _STATE_FORMAT} | progress | {"counts": dict(vars(self.counts)), "run": self._run()}
 
     async def restore(self, state: dict[str, Any], weights: Weights) -> None:
+        if (found := state.get("format")) != _STATE_FORMAT:
+            raise ValueError(
+                f"The saved state has format {found}, and this llm-data reads format {_STATE_FORMAT}"
+            )
         for name, ours in self._run().items():
             if (saved := state["run"][name]) != ours:
                 raise ValueError(f"The saved run had {name}={saved}, but this collector has {name}={ours}")
@@ -112,7 +122,8 @@ class Scheduler:
 
     def _run(self) -> dict[str, int]:
         """The settings that give a group's number its meaning."""
-        return {"prompts": self._prompts, "seed": int(self._schedule.seed), "shuffle": self._schedule.shuffle}
+        seed, shuffle = int(self._schedule.seed), bool(self._schedule.shuffle)
+        return {"prompts": self._prompts, "seed": seed, "shuffle": shuffle}
 
     def _fill(self) -> None:
         """Start what there is room for, and start again what has grown too old."""

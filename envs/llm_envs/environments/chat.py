@@ -1,16 +1,17 @@
 """The usual conversations: one turn, a simulated user, a tool loop, or the last two together."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 from llm_data.chat.messages import Message
-from llm_envs.calling import call
-from llm_envs.environments.env import Env, Limits, TranscriptOptions
+from llm_data.chat.parsing import Parser
+from llm_envs.environments.env import Env, Limits
 from llm_envs.environments.prompts import Source
 from llm_envs.environments.protocol import Prompt, Step, as_messages
 from llm_envs.rewards.rubric import Rewards
+from llm_envs.threads.calling import call
 from llm_envs.tools.toolbox import Toolbox
 
 User = Callable[[list[Message], dict[str, Any]], Any]
@@ -26,24 +27,36 @@ class ChatEnv(Env):
         tools: typed functions with docstrings, or a ``Toolbox`` of them.
         user: ``user(messages, info)``, sync or async. It gives text, messages, a ``Step``, or None to end.
         system: a system message for the prompts that have none.
-        limits: on each episode's turns, tokens and time.
-        transcript: ``append_only``, ``template_options`` and ``parser``, as for ``Transcript``.
+        limits: on each episode's turns, tokens and time. By default, 32 turns.
+        append_only: never rewrite earlier turns, so that an episode stays one row. See ``Transcript``.
+        template_options: variables for the chat template, such as ``enable_thinking``.
+        parser: turns the text of a reply into a message. By default the tokenizer's, or ``parse_reply``.
     """
 
     def __init__(
         self,
         prompts: Source,
-        reward: Rewards = (),
+        reward: Rewards | None = None,
         *,
         tools: Sequence[Callable[..., Any]] | Toolbox | None = None,
         user: User | None = None,
         system: str | None = None,
         limits: Limits | None = None,
-        **transcript: Unpack[TranscriptOptions],
+        append_only: bool = False,
+        template_options: Mapping[str, Any] | None = None,
+        parser: Parser | None = None,
     ) -> None:
         toolbox = tools if isinstance(tools, Toolbox) else Toolbox(tools) if tools else None
         episode = functools.partial(_Conversation, toolbox, user)
-        super().__init__(prompts, episode, reward, limits=limits, **transcript)
+        super().__init__(
+            prompts,
+            episode,
+            reward,
+            limits=limits,
+            append_only=append_only,
+            template_options=template_options,
+            parser=parser,
+        )
         for number, prompt in enumerate(self.prompts):
             if not prompt.messages:
                 raise ValueError(f"Prompt {number} has no 'messages'; its columns are {list(prompt.info)}")

@@ -4,7 +4,6 @@ import asyncio
 import copy
 import json
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
@@ -12,10 +11,12 @@ from typing import Any
 from llm_data.chat.messages import Message, Schema, tool_call
 from llm_data.chat.template import template_for, tool_schemas
 from llm_data.chat.transcript import Transcript
-from llm_envs.calling import call, describe
 from llm_envs.environments.env import Env
+from llm_envs.environments.prompts import copy_prompt
 from llm_envs.environments.protocol import opening_messages, unpack_step
-from llm_envs.rewards.rubric import Outcome
+from llm_envs.rewards.rubric import STEP, Outcome
+from llm_envs.threads.calling import call, describe
+from llm_envs.threads.loop import run
 
 # An untrained model writes all of these.
 _AWKWARD_REPLIES = (
@@ -38,7 +39,7 @@ class _Trial:
 
 
 def check_env(
-    env: Env, tokenizer: Any = None, *, replies: Sequence[str] = (), prompts: int = 3, seconds: float = 30.0
+    env: Env, tokenizer: Any = None, *, replies: Sequence[str] = (), prompts: int = 3, timeout: float = 30.0
 ) -> list[str]:
     """Play a few episodes with scripted replies, and give one sentence for each problem. Empty is good.
 
@@ -50,25 +51,23 @@ def check_env(
         replies: replies to try beside the awkward ones. Include a right answer to the first prompt, to
             check that it is rewarded differently from a wrong one.
         prompts: how many prompts to try, from the first.
-        seconds: after this, an episode counts as hung.
+        timeout: after this many seconds, an episode counts as hung.
     """
-    check = _check(env, tokenizer, replies, min(prompts, len(env)), seconds)
-    with ThreadPoolExecutor(1) as thread:  # a notebook's own loop is already running
-        return thread.submit(asyncio.run, check).result()
+    return run(_check(env, tokenizer, replies, min(prompts, len(env)), timeout))
 
 
-async def _check(env: Env, tokenizer: Any, replies: Sequence[str], prompts: int, seconds: float) -> list[str]:
-    first = env.episode()
+async def _check(env: Env, tokenizer: Any, replies: Sequence[str], prompts: int, timeout: float) -> list[str]:
+    first = env._episode()
     if missing := [name for name in ("reset", "step") if not callable(getattr(first, name, None))]:
         return [f"The episode has no method {name!r}." for name in missing]
-    if env.episode() is first:
+    if env._episode() is first:
         return ["The episode factory gives the same object each time, so a group's episodes would share it."]
     problems: dict[str, int] = {}
     trials: list[_Trial] = []
     for position in range(prompts):
         scripts = [*replies, *_AWKWARD_REPLIES, _AWKWARD_REPLIES[0]]
-        group = await asyncio.gather(*(_play(env, tokenizer, position, text, seconds) for text in scripts))
-        await env.rubric.score_group([trial.outcome for trial in group])
+        group = await asyncio.gather(*(_play(env, tokenizer, position, text, timeout) for text in scripts))
+        await env._rubric.score_group([trial.outcome for trial in group])
         for problem in _group_problems(group, group[len(replies)]):
             problems.setdefault(problem, position)
         trials += group
@@ -92,10 +91,10 @@ def _group_problems(group: list[_Trial], twin_of_last: _Trial) -> Iterator[str]:
         yield "the same replies got different rewards. Look for chance, or for state that episodes share."
 
 
-async def _play(env: Env, tokenizer: Any, position: int, text: str, seconds: float) -> _Trial:
-    prompt, episode = env.prompt(position), env.episode()
+async def _play(env: Env, tokenizer: Any, position: int, text: str, timeout: float) -> _Trial:
+    prompt, episode = copy_prompt(env.prompts[position], 0), env._episode()
     trial, doing = _Trial(Outcome(prompt.info)), "reset"
-    deadline = asyncio.timeout(seconds)
+    deadline = asyncio.timeout(timeout)
     try:
         async with deadline:
             messages = opening_messages(await call(episode.reset, prompt))
@@ -110,7 +109,7 @@ async def _play(env: Env, tokenizer: Any, position: int, text: str, seconds: flo
                 trial.outcome.messages = messages = [*messages, reply]
                 trial.outcome.add_turn(len(messages) - 1)
                 added, reward, done = unpack_step(await call(episode.step, copy.deepcopy(reply)))
-                trial.outcome.add("step", reward, turn=-1)
+                trial.outcome.add(STEP, reward, turn=-1)
                 trial.problems += _step_problems(messages, [] if done else added)
                 if done:
                     break
@@ -121,14 +120,14 @@ async def _play(env: Env, tokenizer: Any, position: int, text: str, seconds: flo
                         f"an episode went on for {_MOST_TURNS} turns, and has no turn limit."
                     )
             doing = "a reward"
-            await env.rubric.score_episode(trial.outcome)
+            await env._rubric.score_episode(trial.outcome)
             trial.problems += _info_problems(prompt.info)
     except Exception as error:
-        cause = f"did not return in {seconds} s" if deadline.expired() else f"failed ({describe(error)})"
+        cause = f"did not return in {timeout} s" if deadline.expired() else f"failed ({describe(error)})"
         trial.problems.append(f"{doing} {cause}.")
     if hasattr(episode, "close"):
         try:
-            await asyncio.wait_for(call(episode.close), seconds)
+            await asyncio.wait_for(call(episode.close), timeout)
         except Exception as error:
             trial.problems.append(f"close failed ({describe(error)}).")
     return trial
@@ -143,14 +142,14 @@ def _with_prefill(messages: list[Message], reply: Message) -> tuple[list[Message
 
 def _render(env: Env, tokenizer: Any, messages: list[Message], tools: list[Schema] | None) -> None:
     """Raise what a rollout would. There a call is the model's own text, which any template can write."""
-    template = template_for(tokenizer, tools, env.transcript_options.get("template_options"))
+    template = template_for(tokenizer, tools, env._transcript_options.get("template_options"))
     if tools and not template.shows_tools:
         described = " ".join(message["content"] for message in messages if message["role"] != "tool")
         if any(tool.get("function", tool)["name"] not in described for tool in tools):
             raise template.error("never shows the model its tools, and no message describes them")
     if not template.most_calls:
         messages = [{"role": "assistant", "content": "a call"} if "tool_calls" in m else m for m in messages]
-    Transcript(tokenizer, messages, tools if template.shows_tools else None, **env.transcript_options)
+    Transcript(tokenizer, messages, tools if template.shows_tools else None, **env._transcript_options)
 
 
 def _script(text: str, tools: list[Schema] | None) -> Iterator[Message]:

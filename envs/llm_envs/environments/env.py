@@ -1,27 +1,21 @@
 """An environment: prompts, a kind of episode to play on them, rewards and limits."""
 
-import copy
-import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
-from llm_data.chat.messages import clone, plain
 from llm_data.chat.parsing import Parser
-from llm_envs.calling import describe
 from llm_envs.environments.prompts import Source, read_prompts
-from llm_envs.environments.protocol import Episode, Prompt
+from llm_envs.environments.protocol import Episode
 from llm_envs.rewards.rubric import Rewards, Rubric
 
-logger = logging.getLogger("llm_envs")
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     """When an episode is cut short, and the finish reason that it then gets. None is no limit.
 
-    Args:
+    Attributes:
         turns: replies. ``Finish.TURNS``.
         tokens: sampled tokens, over all replies. ``Finish.LENGTH``.
         context: tokens in a row, if fewer than the policy allows. ``Finish.CONTEXT``.
@@ -42,25 +36,22 @@ class Limits:
                 )
 
 
-class TranscriptOptions(TypedDict, total=False):
-    """Passed on to each episode's ``Transcript``."""
-
-    append_only: bool
-    template_options: Mapping[str, Any]
-    parser: Parser
-
-
 class Env:
-    """What a collector plays.
+    """What a collector plays: prompts, and a kind of episode of your own to play on them.
 
     Args:
         prompts: a list, a file or a ``datasets`` data set. A prompt is a string, a list of messages, or a
             dict of "messages" and other columns, which become its info.
         episode: makes a new ``Episode`` when called with no arguments, as its class does.
         reward: a function ``reward(messages, info)``, a ``Reward``, a list of them, or a dict by name.
-        limits: on each episode's turns, tokens and time.
+        limits: on each episode's turns, tokens and time. By default, 32 turns.
+        append_only: never rewrite earlier turns, so that an episode stays one row. See ``Transcript``.
+        template_options: variables for the chat template, such as ``enable_thinking``.
+        parser: turns the text of a reply into a message. By default the tokenizer's, or ``parse_reply``.
 
     Attributes:
+        prompts: every entry, as a ``Prompt``.
+        limits: those in force.
         failures: how often each reward, and "episode", has failed in this process. The episodes are unscored.
     """
 
@@ -68,36 +59,27 @@ class Env:
         self,
         prompts: Source,
         episode: Callable[[], Episode],
-        reward: Rewards = (),
+        reward: Rewards | None = None,
         *,
         limits: Limits | None = None,
-        **transcript: Unpack[TranscriptOptions],
+        append_only: bool = False,
+        template_options: Mapping[str, Any] | None = None,
+        parser: Parser | None = None,
     ) -> None:
-        if unknown := sorted(set(transcript) - set(TranscriptOptions.__annotations__)):
-            hint = "Limits are given as limits=Limits(turns=..., tokens=..., context=..., seconds=...)."
-            raise TypeError(f"{type(self).__name__} has no argument {unknown[0]!r}. {hint}")
         if not callable(episode):
             raise TypeError("episode must make a new Episode at each call: pass the class, not an instance")
+        if not isinstance(limits, Limits | None):
+            raise TypeError(f"limits must be a Limits, such as Limits(turns=4), got {limits!r}")
         self.prompts = read_prompts(prompts)
-        self.episode = episode
-        self.rubric = Rubric(reward)
         self.limits = limits or Limits()
-        self.transcript_options = transcript
         self.failures: Counter[str] = Counter()
+        self._episode, self._rubric = episode, Rubric(reward)
+        self._transcript_options: dict[str, Any] = {
+            "append_only": append_only,
+            "template_options": template_options,
+            "parser": parser,
+        }
 
     def __len__(self) -> int:
+        """How many prompts there are."""
         return len(self.prompts)
-
-    def prompt(self, position: int, seed: int = 0) -> Prompt:
-        """A copy of one prompt, which its episode may change."""
-        prompt = self.prompts[position]
-        tools = prompt.tools and plain(prompt.tools)
-        return Prompt(list(map(clone, prompt.messages)), copy.deepcopy(prompt.info), tools, seed)
-
-    def count_failure(self, name: str, error: BaseException) -> None:
-        """Count a failure, and log the 1st, 10th, 100th and so on, the first with its traceback."""
-        self.failures[name] += 1
-        count = self.failures[name]
-        if str(count).rstrip("0") == "1":
-            message = "%r failed, which leaves an episode unscored (%d so far). %s"
-            logger.warning(message, name, count, describe(error), exc_info=error if count == 1 else None)

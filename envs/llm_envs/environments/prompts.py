@@ -1,17 +1,17 @@
 """Prompts from a list, a file or a data set. They are addressed by position, so any worker finds any one."""
 
+import copy
 import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-import xxhash
-
-from llm_data.chat.messages import plain
+from llm_data.chat.messages import clone, plain
 from llm_data.chat.template import tool_schemas
 from llm_data.files.chats import read_chats
 from llm_data.files.forms import Chat, Form
 from llm_envs.environments.protocol import Prompt, as_messages
+from llm_envs.hashing import stable_hash
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
@@ -43,12 +43,12 @@ def _from_entry(entry: Any) -> Prompt:
     if isinstance(entry, Prompt):
         return entry
     if isinstance(entry, Chat):
-        return Prompt(as_messages(entry.prompt), entry.info, entry.tools)
+        return Prompt(as_messages(entry.prompt), entry.info, tools=entry.tools)
     if not isinstance(entry, Mapping):
         return Prompt(as_messages(entry), {})
     if "messages" in entry:
         info = {name: value for name, value in entry.items() if name not in ("messages", "tools")}
-        return Prompt(as_messages(entry["messages"]), info, tool_schemas(entry.get("tools")))
+        return Prompt(as_messages(entry["messages"]), info, tools=tool_schemas(entry.get("tools")))
     if "role" in entry and "content" in entry:
         raise ValueError("this is a single message. A prompt is a list of messages, so put it in one.")
     return _from_record(entry)
@@ -61,6 +61,12 @@ def _from_record(record: Mapping[str, Any]) -> Prompt:
     return _from_entry(_FORM.read(record))
 
 
+def copy_prompt(prompt: Prompt, seed: int) -> Prompt:
+    """A copy for one episode, which may change it."""
+    tools = prompt.tools and plain(prompt.tools)
+    return Prompt(list(map(clone, prompt.messages)), copy.deepcopy(prompt.info), tools=tools, seed=seed)
+
+
 def prompt_id(prompt: Prompt) -> int:
     """A hash of the content, which is the same in every epoch, worker and run."""
-    return xxhash.xxh3_64_intdigest(json.dumps(prompt.messages or plain(prompt.info)).encode()) >> 1
+    return stable_hash(json.dumps(prompt.messages or plain(prompt.info)))

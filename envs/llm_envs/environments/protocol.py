@@ -1,7 +1,7 @@
 """What the author of an environment writes: one episode, in messages. No tokens and no batches."""
 
 from collections.abc import Awaitable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol, TypeAlias
 
 from llm_data.chat.messages import Message, Schema, copy_messages
@@ -13,41 +13,51 @@ Messages: TypeAlias = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """One entry of an environment's data. Each episode gets a copy of its own."""
+    """One entry of an environment's data. Each episode gets a copy of its own.
+
+    Attributes:
+        messages: the entry's conversation, which is empty if it has only columns.
+        info: the other columns. Rewards receive it and ``batch.info`` keeps it, with what the episode adds.
+        tools: schemas that came with the entry.
+        seed: for an episode's own random choices. A group shares it, so that its episodes start alike.
+    """
 
     messages: list[Message]
-    """Empty if the entry has only columns."""
     info: dict[str, Any]
-    """The other columns. Rewards receive it and ``batch.info`` keeps it, with what the episode has added."""
+    _: KW_ONLY
     tools: list[Schema] | None = None
-    """Schemas that came with the entry."""
     seed: int = 0
-    """For an episode's own random choices. It is the same throughout a group, so its episodes start alike."""
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """An episode's answer to a reply."""
+    """An episode's answer to a reply.
+
+    Attributes:
+        messages: what the model sees next: a message, a list of them, or a string from the user. Only a
+            step that is done may have none.
+        reward: the reward for this turn.
+        done: whether the episode ends here.
+    """
 
     messages: Messages = ()
-    """What the model sees next. Only a step that is done may have none."""
+    _: KW_ONLY
     reward: float | None = None
-    """The reward for this turn."""
     done: bool = False
 
 
 class Episode(Protocol):
-    """One conversation. Either method may be async; a sync one runs in a thread.
+    """One conversation. A class needs these two methods, and need not inherit from this one.
 
-    An episode may also have ``tools``, a list of schemas or typed functions to show the model, and a
-    ``close()``, which is called however the episode ends.
+    Either may be async; a sync one runs in a thread. An episode may also have ``tools``, a list of schemas
+    or typed functions to show the model, and a ``close()``, which is called however the episode ends.
     """
 
     def reset(self, prompt: Prompt) -> Messages | Awaitable[Messages]:
-        """The opening messages."""
+        """The opening messages for ``prompt``: a message, a list of them, or a string from the user."""
 
     def step(self, reply: Message) -> Step | Awaitable[Step]:
-        """React to the model's reply, which has ``content`` and, if it called tools, ``tool_calls``."""
+        """React to the model's ``reply``, which has ``content`` and, if it called tools, ``tool_calls``."""
 
 
 def as_messages(messages: Messages) -> list[Message]:
@@ -67,7 +77,7 @@ def opening_messages(returned: Any) -> list[Message]:
 def unpack_step(step: Any) -> tuple[list[Message], float | None, bool]:
     """What ``step`` returned, checked."""
     if not isinstance(step, Step):
-        raise TypeError(f"step must return a Step(messages, reward, done), not {step!r:.80}")
+        raise TypeError(f"step must return a Step(messages, reward=..., done=...), not {step!r:.80}")
     messages = as_messages(() if step.messages is None else step.messages)
     if not messages and not step.done:
         raise ValueError("step returned no messages and is not done, so the model has nothing to reply to")

@@ -5,11 +5,10 @@ fault of the set-up (the policy, or a template without tools) would spoil every 
 """
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Sequence
+import logging
+from collections.abc import Sequence
 from math import inf, nan
 from typing import Any
-
-import xxhash
 
 from llm_data.chat.layout import Piece
 from llm_data.chat.messages import Message, plain
@@ -19,14 +18,15 @@ from llm_data.chat.transcript import Transcript, episode_rows
 from llm_data.record.fields import Finish
 from llm_data.record.trajectories import Trajectories
 from llm_data.timing import stage
-from llm_envs.calling import call, describe
 from llm_envs.environments.env import Env
-from llm_envs.environments.prompts import prompt_id
+from llm_envs.environments.prompts import copy_prompt, prompt_id
 from llm_envs.environments.protocol import Prompt, opening_messages, unpack_step
-from llm_envs.policies.protocol import Distribution, Policy, Reply, Request
-from llm_envs.rewards.rubric import Outcome
+from llm_envs.hashing import stable_hash
+from llm_envs.policies.protocol import Policy, Reply, Request
+from llm_envs.rewards.rubric import EPISODE, STEP, Outcome
+from llm_envs.threads.calling import call, describe, together
 
-_SETTINGS = (*Distribution._fields, *(f"log_prob_{name}" for name in Distribution._fields))
+_log = logging.getLogger(__name__)
 
 
 async def play_group(env: Env, policy: Policy, position: int, seeds: Sequence[int]) -> Trajectories:
@@ -34,38 +34,35 @@ async def play_group(env: Env, policy: Policy, position: int, seeds: Sequence[in
     if not seeds:
         raise ValueError("A group needs at least one seed")
     openings = _Openings(env, policy)
-    plays = [_Play(env, policy, env.prompt(position, seeds[0]), seed) for seed in seeds]
-    await _together(play.run(openings) for play in plays)
+    plays = [_Play(env, policy, copy_prompt(env.prompts[position], seeds[0]), seed) for seed in seeds]
+    await together(play.run(openings) for play in plays)
     if all(play.transcript is None and play.outcome.errors for play in plays):
-        cause = plays[0].outcome.errors["episode"]
+        cause = plays[0].outcome.errors[EPISODE]
         raise RuntimeError(f"No episode could start on prompt {position} ({describe(cause)})") from cause
-    if env.rubric.per_group:
+    if env._rubric.per_group:
         with stage("reward"):
-            await env.rubric.score_group([play.outcome for play in plays])
+            await env._rubric.score_group([play.outcome for play in plays])
     group = {"prompt_id": prompt_id(env.prompts[position]), "group_id": new_id(), "group_size": len(seeds)}
     for play in plays:
         for name, error in play.outcome.errors.items():
-            env.count_failure(name, error)
+            _count_failure(env, name, error)
     return join_episodes([play.rows(group) for play in plays])
 
 
-async def _together(jobs: Iterable[Awaitable[None]]) -> None:
-    """Run all, and leave none running. Unlike a TaskGroup, this raises the error itself."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-        raise
+def _count_failure(env: Env, name: str, error: BaseException) -> None:
+    """Count a failure, and log the 1st, 10th, 100th and so on, the first with its traceback."""
+    env.failures[name] += 1
+    count = env.failures[name]
+    if str(count).rstrip("0") == "1":
+        message = "%r failed, which leaves an episode unscored (%d so far). %s"
+        _log.warning(message, name, count, describe(error), exc_info=error if count == 1 else None)
 
 
 class _Openings:
     """Renders and tokenises a group's opening once, for all the episodes that share it."""
 
     def __init__(self, env: Env, policy: Policy) -> None:
-        self._options, self._tokenizer = env.transcript_options, policy.tokenizer
+        self._options, self._tokenizer = env._transcript_options, policy.tokenizer
         self._seen: list[tuple[list[Message], Any, Transcript]] = []
 
     def start(self, messages: list[Message], tools: Any) -> Transcript:
@@ -104,13 +101,13 @@ class _Play:
         self.outcome = Outcome(prompt.info)
 
     async def run(self, openings: _Openings) -> None:
-        episode = self._env.episode()
+        episode = self._env._episode()
         deadline = asyncio.timeout(self._env.limits.seconds)
         try:
             async with deadline:
                 self._finish = await self._converse(episode, openings)
         except _EpisodeFailed as failure:
-            self._finish, self.outcome.errors["episode"] = Finish.ERROR, failure.args[0]
+            self._finish, self.outcome.errors[EPISODE] = Finish.ERROR, failure.args[0]
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -118,14 +115,14 @@ class _Play:
         finally:
             await self._close(episode)
         if (
-            self._env.rubric
+            self._env._rubric
             and self.transcript is not None
             and self.outcome.replies
             and not self.outcome.errors
         ):
             self.outcome.messages = self.transcript.messages[: self.outcome.replies[-1] + 1]
             with stage("reward"):
-                await self._env.rubric.score_episode(self.outcome)
+                await self._env._rubric.score_episode(self.outcome)
 
     async def _converse(self, episode: Any, openings: _Openings) -> Finish:
         limits, outcome = self._env.limits, self.outcome
@@ -140,7 +137,7 @@ class _Play:
                 message = transcript.add_reply(reply.ids, reply.log_probs, version=reply.versions, finish=why)
                 outcome.add_turn(len(transcript) - 1)
                 messages, reward, done = unpack_step(await call(episode.step, message))
-                outcome.add("step", reward, turn=-1)
+                outcome.add(STEP, reward, turn=-1)
                 if done:
                     return why
                 if self._sampled >= (limits.tokens or inf):
@@ -153,9 +150,9 @@ class _Play:
     async def _generate(self, prompt_ids: list[int]) -> Reply:
         self._room = self._context - len(prompt_ids)
         cap = min(self._room, (self._env.limits.tokens or self._room + self._sampled) - self._sampled)
-        seed = xxhash.xxh3_64_intdigest(b"turn %d" % len(self.outcome.replies), seed=self._seed) >> 1
+        seed = stable_hash(f"turn {len(self.outcome.replies)}", seed=self._seed)
         with stage("generate") as span:
-            reply = await self._policy.generate(Request(prompt_ids, seed, cap))
+            reply = await self._policy.generate(Request(prompt_ids, seed, max_new_tokens=cap))
             span.tokens = len(reply.ids)
         self._sampled += len(reply.ids)
         return reply
@@ -171,7 +168,7 @@ class _Play:
             try:
                 await call(episode.close)
             except Exception as error:
-                self.outcome.errors.setdefault("episode", error)
+                self.outcome.errors.setdefault(EPISODE, error)
 
     def rows(self, group: dict[str, Any]) -> EpisodeRows:
         outcome = self.outcome
@@ -184,12 +181,14 @@ class _Play:
         if self._last is None:
             rows.rows = [_clipped(rows.rows[0], self._context)]
         else:
-            settings = (*self._last.sampled_from, *self._last.log_probs_of)
-            rows.fields.update(zip(_SETTINGS, settings, strict=True))
+            rows.fields |= vars(self._last.sampled_from)
+            rows.fields |= {
+                f"log_prob_{name}": value for name, value in vars(self._last.log_probs_of).items()
+            }
         reward = nan if outcome.total is None or outcome.errors else outcome.total
         rows.fields |= group | {"parent_id": -1, "finish": self._finish, "reward": reward}
         rows.info = plain(outcome.info) if outcome.info else {}
-        if self._env.rubric.shows_parts(outcome):
+        if self._env._rubric.shows_parts(outcome):
             rows.info["reward_parts"] = outcome.parts
         if outcome.errors:
             rows.info["errors"] = {name: describe(error) for name, error in outcome.errors.items()}

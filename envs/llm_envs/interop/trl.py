@@ -1,32 +1,33 @@
 """An environment and a policy as the ``rollout_func`` of TRL's ``GRPOTrainer``."""
 
-import asyncio
 import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import xxhash
-
 from llm_data.record.fields import Finish
 from llm_data.record.trajectories import Trajectories
-from llm_envs.collectors.loop import run
 from llm_envs.collectors.player import Job
 from llm_envs.environments.env import Env
 from llm_envs.environments.rollout import play_group
+from llm_envs.hashing import stable_hash
 from llm_envs.policies.protocol import Policy
+from llm_envs.threads.calling import together
+from llm_envs.threads.loop import run
 
 _POSITION = "env_position"
 
 
 class TRLRollouts:
-    """Plays TRL's prompts on the collectors' event loop, with the trainer's latest weights::
+    """Plays TRL's prompts in an environment, with the trainer's latest weights.
 
-        rollouts = TRLRollouts(env, policy)
-        GRPOTrainer(model, rollouts.reward, train_dataset=rollouts.dataset(), rollout_func=rollouts)
+    Give ``GRPOTrainer`` this object as ``rollout_func``, its ``reward`` as the reward function, and its
+    ``dataset()`` as the data.
 
     Args:
+        env: the environment. Each of its episodes must stay one row, which ``append_only=True`` ensures.
+        policy: samples the replies, at the trainer's temperature.
         seed: decides every sample's random stream, together with the step and the process.
         on_batch: is given each batch as it is played, as ``buffer.extend`` may be to keep them.
     """
@@ -59,7 +60,7 @@ class TRLRollouts:
 
     @staticmethod
     def reward(env_reward: list[float | None], **_: Any) -> list[float | None]:
-        """A TRL reward function that gives the environment's rewards. TRL leaves out an unscored episode."""
+        """A TRL reward function that passes on the column ``env_reward``, which is None where unscored."""
         return env_reward
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
@@ -67,7 +68,9 @@ class TRLRollouts:
         if (step := trainer.state.global_step) != self._step:
             run(self._policy.update_weights(trainer.accelerator.unwrap_model(trainer.model), step))
             self._step, self._samples = step, itertools.count()
-        batch = Trajectories.cat(run(self._play(list(self._jobs(prompts, trainer)))))
+        jobs = list(self._jobs(prompts, trainer))
+        groups = together(play_group(self._env, self._policy, job.prompt, job.seeds) for job in jobs)
+        batch = Trajectories.cat(run(groups))
         _check(batch, trainer.args.temperature)
         if self._on_batch is not None:
             self._on_batch(batch)
@@ -75,23 +78,11 @@ class TRLRollouts:
 
     def _jobs(self, prompts: list[Any], trainer: Any) -> Iterator[Job]:
         size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
-        stream = f"{self._seed},{self._step},{trainer.accelerator.process_index}"
+        stream = (self._seed, self._step, trainer.accelerator.process_index)
         for position, repeats in itertools.groupby(map(_position, prompts)):
-            seeds = [
-                xxhash.xxh3_64_intdigest(f"{stream},{next(self._samples)}".encode()) >> 1 for _ in repeats
-            ]
+            seeds = [stable_hash(*stream, next(self._samples)) for _ in repeats]
             for start in range(0, len(seeds), size):
                 yield Job(position, tuple(seeds[start : start + size]))
-
-    async def _play(self, jobs: list[Job]) -> list[Trajectories]:
-        tasks = [
-            asyncio.ensure_future(play_group(self._env, self._policy, job.prompt, job.seeds)) for job in jobs
-        ]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
 
 
 def _position(prompt: Any) -> int:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +27,26 @@ _START_SECONDS = 120.0
 class MathAnswer:
     """1 if the reply's answer equals ``info[column]`` as mathematics, so that 0.5 is 1/2, and otherwise 0.
 
-    The reference may be bare (42, \\frac{1}{2}) or a worked solution that ends in "#### 42" or \\boxed{42}.
-    One that cannot be read is a failure. An answer that takes more than ``seconds`` to compare is wrong.
+    The reference may be bare (42, ``\\frac{1}{2}``) or a worked solution that ends in "#### 42" or
+    ``\\boxed{42}``. One that cannot be read is a failure.
+
+    Attributes:
+        column: where the prompt keeps the reference.
+        timeout: an answer that takes more seconds than this to compare is wrong.
     """
 
     column: str = "answer"
-    seconds: float = 5.0
+    _: KW_ONLY
+    timeout: float = 5.0
 
     def __post_init__(self) -> None:
+        if not self.timeout > 0:
+            raise ValueError(f"timeout must be positive, got {self.timeout}")
         require("math_verify", "math")
 
     def __call__(self, messages: list[Message], info: dict[str, Any]) -> float:
         right = str(reference(info, self.column)).rpartition("####")[2].strip()
-        verdict = _verifier().compare(right, final_answer(messages), self.seconds)
+        verdict = _verifier().compare(right, final_answer(messages), self.timeout)
         if verdict is None:
             raise ValueError(f"math-verify finds no answer in the reference {right!r:.80}")
         return float(verdict)

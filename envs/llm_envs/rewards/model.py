@@ -13,26 +13,23 @@ from llm_envs.rewards.rubric import GroupReward
 class RewardModel(GroupReward):
     """The one logit of a sequence classifier, on each conversation in its own chat template.
 
-    A group goes through the model in batches of at most ``max_tokens``, padding included. Put the model in
-    eval mode, on the device where it should run.
+    It is a ``GroupReward``, whose part is named "RewardModel".
+
+    Args:
+        model: a transformers sequence classifier, in eval mode and on the device where it should run.
+        tokenizer: the classifier's own tokenizer.
+        weight: multiplies the logit in the episode's total.
+        max_tokens: a group goes through the model in batches of at most this size, padding included.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        tokenizer: Any,
-        *,
-        weight: float = 1.0,
-        name: str = "reward_model",
-        max_tokens: int = 8192,
-    ) -> None:
+    def __init__(self, model: Any, tokenizer: Any, *, weight: float = 1.0, max_tokens: int = 8192) -> None:
         if model.config.num_labels != 1:
             raise ValueError(f"A reward model has one output, but this has {model.config.num_labels} labels")
         if model.training:
             raise ValueError(
                 "The reward model is in training mode, so dropout would add noise. Call model.eval()."
             )
-        super().__init__(_Classifier(model, tokenizer, max_tokens), weight, name)
+        super().__init__(_Classifier(model, tokenizer, max_tokens), weight=weight)
 
 
 class _Classifier:
@@ -40,6 +37,7 @@ class _Classifier:
     _lock = threading.Lock()
 
     def __init__(self, model: Any, tokenizer: Any, max_tokens: int) -> None:
+        self.__name__ = "RewardModel"
         self._model, self._tokenizer, self._max_tokens = model, tokenizer, max_tokens
 
     def __call__(self, conversations: list[list[Message]], infos: list[dict[str, Any]]) -> list[float]:

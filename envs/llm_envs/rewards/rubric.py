@@ -7,25 +7,31 @@ does not apply, and adds nothing. A part that fails leaves the whole episode uns
 import asyncio
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from llm_data.chat.messages import Message
-from llm_envs.calling import call
+from llm_envs.threads.calling import call
+
+STEP, EPISODE = "step", "episode"
+"""The names of the part that steps give, and of an episode's own failure. No reward may take them."""
 
 _LARGEST = 1e30
 
 
 @dataclass(frozen=True)
 class Reward:
-    """``function(messages, info) -> float | None``, sync or async, called once an episode.
+    """A reward that is called once an episode.
 
-    The messages end with the model's last reply. The name is by default the function's.
+    Attributes:
+        function: ``function(messages, info)``, sync or async, where the messages end with the model's last
+            reply. It returns a number, or None if it does not apply.
+        weight: multiplies the value in the episode's total.
     """
 
     function: Callable[..., Any]
+    _: KW_ONLY
     weight: float = 1.0
-    name: str = ""
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -35,11 +41,17 @@ class Reward:
 
 
 class TurnReward(Reward):
-    """Called for each reply, with the messages up to it. The value also goes to ``batch.turns.reward``."""
+    """A reward that is called for each reply, with the messages up to it.
+
+    The weighted value also goes to ``batch.turns.reward``.
+    """
 
 
 class GroupReward(Reward):
-    """``function(conversations, infos)`` gives one value for each episode of a group, as a judge does."""
+    """A reward that is called once a group, as a judge is.
+
+    ``function(conversations, infos)`` returns a number or None for each of the group's episodes.
+    """
 
 
 Rewards: TypeAlias = (
@@ -83,31 +95,31 @@ class Rubric:
     def __init__(self, rewards: Rewards | None) -> None:
         self._is_bare = callable(rewards)
         named = _named(() if rewards is None else rewards)
-        self.per_group = [reward for reward in named if isinstance(reward, GroupReward)]
-        self._per_episode = [reward for reward in named if not isinstance(reward, GroupReward)]
+        self.per_group = {name: one for name, one in named.items() if isinstance(one, GroupReward)}
+        self._per_episode = {name: one for name, one in named.items() if name not in self.per_group}
 
     def __len__(self) -> int:
         return len(self.per_group) + len(self._per_episode)
 
     def shows_parts(self, outcome: Outcome) -> bool:
         """Whether the parts say more than the total does."""
-        return len(outcome.parts) > (1 if self._is_bare or list(outcome.parts) == ["step"] else 0)
+        return len(outcome.parts) > (1 if self._is_bare or list(outcome.parts) == [STEP] else 0)
 
     async def score_episode(self, outcome: Outcome) -> None:
         asks = [
-            (reward, turn)
-            for reward in self._per_episode
+            (name, reward, turn)
+            for name, reward in self._per_episode.items()
             for turn in (range(len(outcome.replies)) if isinstance(reward, TurnReward) else [None])
         ]
-        jobs = [_ask(reward, outcome, turn) for reward, turn in asks]
+        jobs = [_ask(name, reward, outcome, turn) for name, reward, turn in asks]
         values = [await jobs[0]] if len(jobs) == 1 else await asyncio.gather(*jobs)
         # Added in a fixed order, so that the sum does not depend on which finished first.
-        for (reward, turn), value in zip(asks, values, strict=True):
-            outcome.add(reward.name, value, reward.weight, turn)
+        for (name, reward, turn), value in zip(asks, values, strict=True):
+            outcome.add(name, value, reward.weight, turn)
 
     async def score_group(self, outcomes: Sequence[Outcome]) -> None:
         outcomes = [outcome for outcome in outcomes if outcome.messages and not outcome.errors]
-        for reward in self.per_group if outcomes else ():
+        for name, reward in self.per_group.items() if outcomes else ():
             conversations = [[dict(message) for message in outcome.messages] for outcome in outcomes]
             try:
                 given = await call(reward.function, conversations, [outcome.info for outcome in outcomes])
@@ -116,37 +128,41 @@ class Rubric:
                     raise ValueError(f"gave {len(values)} values for {len(outcomes)} episodes")
             except Exception as error:
                 for outcome in outcomes:
-                    outcome.errors[reward.name] = error
+                    outcome.errors[name] = error
             else:
                 for outcome, value in zip(outcomes, values, strict=True):
-                    outcome.add(reward.name, value, reward.weight)
+                    outcome.add(name, value, reward.weight)
 
 
-async def _ask(reward: Reward, outcome: Outcome, turn: int | None) -> float | None:
+async def _ask(name: str, reward: Reward, outcome: Outcome, turn: int | None) -> float | None:
     messages = outcome.messages if turn is None else outcome.messages[: outcome.replies[turn] + 1]
     try:
         return as_reward(await call(reward.function, [dict(message) for message in messages], outcome.info))
     except Exception as error:
-        outcome.errors[reward.name] = error
+        outcome.errors[name] = error
         return None
 
 
-def _named(rewards: Rewards) -> list[Reward]:
-    entries: list[tuple[str, Any]]
+def _named(rewards: Rewards) -> dict[str, Reward]:
+    """A dict's keys are the names. Other rewards take their function's, with a number where it is taken."""
     if isinstance(rewards, Mapping):
-        entries = list(rewards.items())
-    else:
-        entries = [("", entry) for entry in (rewards if isinstance(rewards, list | tuple) else [rewards])]
+        for name in (STEP, EPISODE):
+            if name in rewards:
+                raise ValueError(
+                    f"A reward cannot be named {name!r}, which stands for the episode's own code"
+                )
+        return {name: _wrapped(entry) for name, entry in rewards.items()}
     named: dict[str, Reward] = {}
-    for key, entry in entries:
-        reward = entry if isinstance(entry, Reward) else Reward(entry)
-        name = key or reward.name or getattr(reward.function, "__name__", type(reward.function).__name__)
-        if name in named and (key or reward.name):
-            raise ValueError(f"Two rewards are named {name!r}")
-        name = f"{name}_{len(named)}" if name in named else name
-        kind = next(kind for kind in (TurnReward, GroupReward, Reward) if isinstance(reward, kind))
-        named[name] = kind(reward.function, reward.weight, name)
-    return list(named.values())
+    for reward in map(_wrapped, rewards if isinstance(rewards, list | tuple) else [rewards]):
+        name = getattr(reward.function, "__name__", type(reward.function).__name__)
+        while name in (*named, STEP, EPISODE):
+            name = f"{name}_{len(named)}"
+        named[name] = reward
+    return named
+
+
+def _wrapped(entry: Any) -> Reward:
+    return entry if isinstance(entry, Reward) else Reward(entry)
 
 
 def as_reward(value: Any) -> float | None:

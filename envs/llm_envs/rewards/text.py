@@ -1,7 +1,7 @@
 """Rewards that read the text of the last reply."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from llm_data.chat.messages import Message
@@ -9,7 +9,7 @@ from llm_data.chat.reasoning import split_reasoning
 
 
 def final_answer(messages: list[Message]) -> str:
-    """The last reply without its reasoning. It is empty if the reasoning never ended."""
+    """The last reply in ``messages``, without its reasoning. It is empty if the reasoning never ended."""
     reply = next(message for message in reversed(messages) if message["role"] == "assistant")
     return split_reasoning(reply.get("content") or "")[1].strip()
 
@@ -24,13 +24,14 @@ def reference(info: dict[str, Any], column: str) -> Any:
 class ExactMatch:
     """1 if the answer is ``info[column]``, or one of them if that is a list, and otherwise 0.
 
-    Args:
+    Attributes:
         column: where the prompt keeps the right answer.
         pattern: a regular expression with one group, whose last match in the reply is the answer.
         ignore_case: compare without case. Spaces at the ends never count.
     """
 
     column: str = "answer"
+    _: KW_ONLY
     pattern: str | None = None
     ignore_case: bool = False
 
@@ -48,25 +49,36 @@ class ExactMatch:
         return str(value).strip().casefold() if self.ignore_case else str(value).strip()
 
 
+@dataclass(frozen=True)
 class MatchesFormat:
-    """1 if the whole last reply, reasoning included, matches a regular expression. A dot matches newlines."""
+    """1 if the whole last reply, reasoning included, has the right form, and otherwise 0.
 
-    def __init__(self, pattern: str) -> None:
-        self._pattern = re.compile(pattern, re.DOTALL)
+    Attributes:
+        pattern: a regular expression, in which a dot matches newlines too.
+    """
+
+    pattern: str
+
+    def __post_init__(self) -> None:
+        re.compile(self.pattern)  # A bad pattern fails now, and not in every episode.
 
     def __call__(self, messages: list[Message], info: dict[str, Any]) -> float:
-        return float(self._pattern.fullmatch(messages[-1]["content"].strip()) is not None)
+        return float(re.fullmatch(self.pattern, messages[-1]["content"].strip(), re.DOTALL) is not None)
 
 
 @dataclass(frozen=True)
 class LengthPenalty:
     """0 for a last reply of up to ``free``, falling in a line to -1 at ``limit``. Reasoning counts.
 
-    Lengths are in tokens if there is a tokenizer, and otherwise in characters.
+    Attributes:
+        free: the greatest length that costs nothing.
+        limit: the length from which the value is -1.
+        tokenizer: counts lengths in tokens. Without one they are in characters.
     """
 
     free: int
     limit: int
+    _: KW_ONLY
     tokenizer: Any = None
 
     def __post_init__(self) -> None:

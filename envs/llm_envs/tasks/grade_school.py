@@ -10,32 +10,42 @@ from llm_envs.environments.chat import ChatEnv
 from llm_envs.environments.env import Limits
 from llm_envs.environments.prompts import Source, read_prompts
 from llm_envs.rewards.text import final_answer, reference
-from llm_envs.tools.calculator import calculator
+from llm_envs.tools.arithmetic import calculator
 
 _SYSTEM = "Solve the problem step by step. End with a line of the form: #### <number>"
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
 _MOST_DIGITS = 100
 
 
-def gsm8k(data: Source, **options: Any) -> ChatEnv:
-    """One turn, with reward 1 for the right number. ``data`` has the columns "question" and "answer"."""
-    prompts = read_prompts(data)
-    for position, prompt in enumerate(prompts):
+def gsm8k(prompts: Source, **options: Any) -> ChatEnv:
+    """One turn, with reward 1 for the right number.
+
+    Args:
+        prompts: a list, a file or a ``datasets`` data set, with the columns "question" and "answer".
+        **options: keywords of ``ChatEnv``, which replace the task's own.
+    """
+    problems = read_prompts(prompts)
+    for position, prompt in enumerate(problems):
         if _stated_number(str(prompt.info.get("answer"))) is None:
             raise ValueError(
                 f"Prompt {position} has no number in a column 'answer'; it has {list(prompt.info)}"
             )
         # The worked solution would otherwise be stored with every row.
         answer = str(prompt.info["answer"]).rpartition("####")[2].strip()
-        prompts[position] = replace(prompt, info=prompt.info | {"answer": answer})
+        problems[position] = replace(prompt, info=prompt.info | {"answer": answer})
     defaults: dict[str, Any] = {"reward": correct_number, "system": _SYSTEM}
-    return ChatEnv(prompts, **defaults | options)
+    return ChatEnv(problems, **defaults | options)
 
 
-def gsm8k_with_calculator(data: Source, **options: Any) -> ChatEnv:
-    """The same problems, with a calculator to call. The chat template must have tools."""
+def gsm8k_with_calculator(prompts: Source, **options: Any) -> ChatEnv:
+    """As ``gsm8k``, in up to 8 turns with a calculator to call. The chat template must have tools.
+
+    Args:
+        prompts: a list, a file or a ``datasets`` data set, with the columns "question" and "answer".
+        **options: keywords of ``ChatEnv``, which replace the task's own.
+    """
     system = f"Use the calculator for arithmetic. {_SYSTEM}"
-    return gsm8k(data, **{"tools": [calculator], "system": system, "limits": Limits(turns=8)} | options)
+    return gsm8k(prompts, **{"tools": [calculator], "system": system, "limits": Limits(turns=8)} | options)
 
 
 def correct_number(messages: list[Message], info: dict[str, Any]) -> float:

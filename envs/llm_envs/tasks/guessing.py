@@ -28,7 +28,14 @@ class GuessingGame:
 
 
 def guessing_game(size: int = 1000, *, highest: int = 20, seed: int = 0, **options: Any) -> Env:
-    """``size`` games, with reward 1 for the right guess. By default there are just enough turns to bisect."""
+    """Find a number from hints, in just enough turns to bisect. The reward is 1 for the right guess.
+
+    Args:
+        size: how many games.
+        highest: the secret is from 1 to this.
+        seed: decides the secrets.
+        **options: keywords of ``Env``, which replace the task's own.
+    """
     if highest < 1:
         raise ValueError(f"highest must be at least 1, not {highest}")
     rng = random.Random(seed)

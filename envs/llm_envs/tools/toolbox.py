@@ -8,7 +8,7 @@ from typing import Any
 
 from llm_data.chat.messages import Message, Schema
 from llm_data.extras import require
-from llm_envs.calling import call, describe
+from llm_envs.threads.calling import call, describe
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
@@ -29,18 +29,21 @@ class Toolbox:
 
     Args:
         functions: the tools, known to the model by their names.
-        seconds: the deadline of one call. An async tool is then cancelled; a sync one cannot be, and is left
-            to finish in its thread.
+        timeout: the most seconds for one call. An async tool is then cancelled; a sync one cannot be, and is
+            left to finish in its thread.
         max_chars: results are cut to this length, and say so.
+
+    Attributes:
+        schemas: the tools' JSON schemas, to show the model.
     """
 
     def __init__(
-        self, functions: Sequence[Callable[..., Any]], *, seconds: float = 30.0, max_chars: int = 16_000
+        self, functions: Sequence[Callable[..., Any]], *, timeout: float = 30.0, max_chars: int = 16_000
     ) -> None:
-        if not seconds > 0 or max_chars < 1:
-            raise ValueError(f"seconds and max_chars must be positive, got {seconds} and {max_chars}")
+        if not timeout > 0 or max_chars < 1:
+            raise ValueError(f"timeout and max_chars must be positive, got {timeout} and {max_chars}")
         self.schemas: list[Schema] = [_schema(function) for function in functions]
-        self._seconds, self._max_chars = seconds, max_chars
+        self._timeout, self._max_chars = timeout, max_chars
         self._tools: dict[str, tuple[Callable[..., Any], Schema]] = {}
         for function, schema in zip(functions, self.schemas, strict=True):
             name = schema["function"]["name"]
@@ -49,14 +52,14 @@ class Toolbox:
             self._tools[name] = function, schema["function"]["parameters"]
 
     async def run(self, calls: Sequence[Mapping[str, Any]]) -> list[Message]:
-        """Run a message's ``tool_calls`` at once, and give one tool message for each, in their order."""
+        """Run ``calls``, a reply's ``tool_calls``, at once. Gives a tool message for each, in order."""
         if len(calls) == 1:
             return [await self._answer(calls[0])]
         return await asyncio.gather(*map(self._answer, calls))
 
     async def _answer(self, tool_call: Mapping[str, Any]) -> Message:
         name, arguments = tool_call["function"]["name"], tool_call["function"]["arguments"]
-        deadline = asyncio.timeout(self._seconds)
+        deadline = asyncio.timeout(self._timeout)
         try:
             function, arguments = self._checked(name, arguments)
             async with deadline:
@@ -65,7 +68,7 @@ class Toolbox:
         except _BadCall as error:
             text = f"Error: {error}"
         except Exception as error:
-            late = f"{name} did not finish in {self._seconds:g} seconds."
+            late = f"{name} did not finish in {self._timeout:g} seconds."
             text = f"Error: {late if deadline.expired() else describe(error)}"
         if len(text) > self._max_chars:
             text = f"{text[: self._max_chars]}\n[{len(text) - self._max_chars} more characters were cut]"

@@ -1,5 +1,6 @@
 """The Ray collector on a real cluster of two nodes. Workers are slow to start, so tests share them."""
 
+import inspect
 import os
 import random
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from llm_envs import Collector
 from llm_envs.cluster import RayCollector
 from tests.llm_envs.cluster.workers import Rig, content
 from tests.llm_envs.scripted import ScriptedPolicy
@@ -49,6 +51,12 @@ def sampled_by(batch):
     return set(zip(batch.tokens.version[mask].tolist(), batch.tokens.log_probs[mask].tolist(), strict=True))
 
 
+def test_it_takes_every_keyword_of_the_local_collector_with_the_same_default():
+    local, remote = (inspect.signature(kind).parameters for kind in (Collector, RayCollector))
+    keywords = {name: one for name, one in local.items() if one.kind is one.KEYWORD_ONLY}
+    assert len(keywords) > 5 and keywords == {name: remote[name] for name in keywords}
+
+
 def test_two_nodes_give_the_batches_of_one_process(shared):
     rig, collector = shared
     expected = rig.expected(collector)
@@ -58,7 +66,7 @@ def test_two_nodes_give_the_batches_of_one_process(shared):
     assert len(batch.rows.group_id.unique()) == 4
     assert len({node for _, node in rig.workers().values()}) == 2
     timings = collector.worker_timings()
-    assert timings["time/worker 0/generate/tokens"] == timings["time/worker 1/generate/tokens"] > 0
+    assert timings["time/worker_0/generate/tokens"] == timings["time/worker_1/generate/tokens"] > 0
 
 
 def test_weights_are_put_once_and_reach_every_worker(shared, monkeypatch):
@@ -114,7 +122,7 @@ def test_a_worker_that_exits_in_mid_request_is_replaced(shared):
     batch = next(collector)
     assert content(batch) == next(expected)
     assert sampled_by(batch) == {(collector.version, -7)}
-    assert all(collector.worker_timings()[f"time/worker {n}/generate/calls"] for n in (0, 1))
+    assert all(collector.worker_timings()[f"time/worker_{n}/generate/calls"] for n in (0, 1))
 
 
 def test_a_worker_with_no_room_is_an_error(rig):
@@ -140,7 +148,7 @@ def test_a_new_worker_gets_the_latest_model_and_then_the_latest_adapter(rig, tok
     log, adapted = rig.register.parent / "log", with_adapter(tiny(seed=0), seed=0)
 
     class Logging(ScriptedPolicy):
-        takes_adapters = True
+        _takes_adapters = True
 
         async def update_weights(self, weights, version):
             names = [f.name for f in Path(weights).iterdir()] if isinstance(weights, str) else weights
@@ -209,7 +217,7 @@ collector = rig.collector(workers=1, max_lag=2)
 next(collector)
 print("ready", flush=True)
 input()
-print(collector.worker_timings()["time/worker 0/generate/calls"], flush=True)
+print(collector.worker_timings()["time/worker_0/generate/calls"], flush=True)
 input()
 """
 

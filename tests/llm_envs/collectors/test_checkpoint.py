@@ -155,3 +155,29 @@ def test_a_checkpoint_that_does_not_fit_is_refused(make, tmp_path):
         file.write_text(damaged)
         with pytest.raises(ValueError, match=r"collector\.json is damaged"):
             make().resume(folder, None, buffer)
+
+
+def test_a_buffer_that_does_not_load_leaves_the_collector_where_it_was(make, tmp_path):
+    saved, fresh, buffer = make(), make(), ReplayBuffer(LazyTensorStorage(8))
+    buffer.extend(next(saved))
+    saved.update_weights(None)
+    with saved.checkpoint(tmp_path, buffer):
+        pass
+    folder = latest_checkpoint(tmp_path)
+    shutil.rmtree(folder / "buffer")
+    (folder / "buffer").mkdir()
+    with pytest.raises(Exception, match="buffer"):
+        fresh.resume(folder, None, ReplayBuffer(LazyTensorStorage(8)))
+    assert fresh.state_dict() == make().state_dict()
+
+
+@pytest.mark.parametrize("name", ["buffer", "collector.json"])
+def test_a_users_file_is_not_overwritten_or_taken_for_the_checkpoints_own(make, tmp_path, name):
+    with pytest.raises(ValueError, match=name), make().checkpoint(tmp_path) as folder:
+        (folder / name).write_text("mine")
+    assert latest_checkpoint(tmp_path) is None
+
+
+def test_a_state_of_a_later_format_is_refused(make):
+    with pytest.raises(ValueError, match="format 2"):
+        make().load_state_dict(make().state_dict() | {"format": 2}, None)

@@ -4,10 +4,11 @@ import random
 
 import pytest
 
-from llm_envs import ChatEnv, Env, Limits, Step, check_env
+from llm_envs import ChatEnv, Env, Limits, Step, check_env, evaluate
 from llm_envs.rewards import ExactMatch
 from llm_envs.tools import calculator
 from tests.llm_data.chat.dialogues import CHATML, assistant, make_tokenizer, result, user
+from tests.llm_envs.scripted import ScriptedPolicy
 
 COUNT = itertools.count()
 
@@ -65,8 +66,8 @@ def test_each_mistake_is_named(env, problem):
 
 
 def test_a_hang_and_a_shared_episode():
-    assert "did not return in 0.2 s" in check_env(env_with(step=hang), seconds=0.2)[0]
-    shared = env_with().episode()
+    assert "did not return in 0.2 s" in check_env(env_with(step=hang), timeout=0.2)[0]
+    shared = env_with()._episode()
     assert "same object" in check_env(Env(["Hi"], lambda: shared))[0]
 
 
@@ -84,3 +85,15 @@ def test_a_prefill_starts_the_reply_as_in_a_rollout():
     env = ChatEnv([[user("2+2?"), assistant("It is ")]], lambda messages, info: seen.append(messages) or 1)
     check_env(env, replies=["4"])
     assert [user("2+2?"), assistant("It is 4")] in seen
+
+
+def test_a_check_leaves_an_async_rewards_lock_usable_by_a_collector(tokenizer):
+    lock = asyncio.Lock()
+
+    async def one_at_a_time(messages, info):
+        async with lock:
+            return await asyncio.sleep(0.01, 1.0)
+
+    env = ChatEnv(["Hi"], one_at_a_time)
+    assert check_env(env) == []
+    assert evaluate(env, ScriptedPolicy(tokenizer), group_size=4).rows.reward.tolist() == [1] * 4

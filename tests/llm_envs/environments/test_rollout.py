@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from llm_data import ChatTemplateError, Finish, Role
-from llm_envs import ChatEnv, Env, Limits, Step
+from llm_envs import ChatEnv, Env, Limits, Sampling, Step
 from llm_envs.environments.rollout import play_group
-from llm_envs.policies.protocol import Sampling
 from llm_envs.rewards import ExactMatch, GroupReward, Reward, TurnReward
 from tests.llm_data.chat.dialogues import CHATML, FORGETFUL, make_tokenizer, trained_spans
 from tests.llm_envs.environments.playing import play
@@ -281,7 +280,9 @@ def test_prompts_come_alike_from_a_list_a_file_and_a_data_set(tmp_path):
         (lambda: ChatEnv([{"txt": "Hi"}]), r"Prompt 0 has no 'messages'; its columns are \['txt'\]"),
         (lambda: ChatEnv({"train": ["Hi"]}), "Pick one split"),
         (lambda: ChatEnv(["Hi"], reward=1.0), "must be a function"),
-        (lambda: ChatEnv(["Hi"], max_turns=3), r"no argument 'max_turns'.*Limits\("),
+        (lambda: ChatEnv(["Hi"], max_turns=3), "unexpected keyword argument 'max_turns'"),
+        (lambda: ChatEnv(["Hi"], limits=3), r"Limits\(turns=4\)"),
+        (lambda: ChatEnv(["Hi"], {"step": len}), "cannot be named 'step'"),
         (lambda: Env(["Hi"], Counter()), "pass the class"),
         (lambda: Limits(turns=0), "positive int"),
     ],
@@ -291,7 +292,26 @@ def test_bad_arguments_name_their_cause(make, problem):
         make()
 
 
-def test_an_episode_may_change_its_prompts_tools():
-    env = ChatEnv([{"messages": "Hi", "tools": [{"name": "look"}]}])
-    env.prompt(0).tools[0]["name"] = "changed"
-    assert env.prompt(0).tools == [{"name": "look"}]
+def test_an_episode_may_change_its_prompts_tools(tokenizer):
+    class Renaming(Counter):
+        def reset(self, prompt):
+            prompt.tools[0]["name"] = "changed"
+            return super().reset(prompt)
+
+    env = Env([{"messages": "Hi", "tools": [{"name": "look"}], "turns": 1}], Renaming)
+    assert play(env, tokenizer, ["1"]).rows.finish == Finish.STOP
+    assert env.prompts[0].tools == [{"name": "look"}]
+
+
+def test_rewards_whose_names_clash_all_count_apart(tokenizer):
+    def named(name, value):
+        def reward(messages, info):
+            return value
+
+        reward.__name__ = name
+        return reward
+
+    rewards = [named("f_2", 1), named("f", 2), named("f", 4), named("step", 8)]
+    batch = play(Env([{"turns": 1}], Counter, rewards), tokenizer, ["1"])
+    assert batch.rows.reward == 15.5
+    assert sorted(batch.info[0]["reward_parts"].values()) == [0.5, 1, 2, 4, 8]

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from llm_data import Finish
-from llm_envs.collectors.loop import run
-from llm_envs.policies.protocol import Distribution, Request, Sampling
+from llm_envs import Distribution, Request, Sampling
+from llm_envs.threads.loop import run
 from tests.llm_envs.policies.tiny import assert_exact, generate_all, plain_log_probs
 
 # Longer than a block of an engine's prefix cache, so that a stale block would show.
@@ -80,7 +80,10 @@ class PolicyContract:
 
     def test_a_request_can_lower_the_cap_but_not_raise_it(self, make_policy):
         policy = make_policy(endless())
-        assert [len(run(policy.generate(Request(SHORT, 0, cap))).ids) for cap in (2, 9)] == [2, 5]
+        assert [len(run(policy.generate(Request(SHORT, 0, max_new_tokens=cap))).ids) for cap in (2, 9)] == [
+            2,
+            5,
+        ]
 
     def test_a_full_context_ends_the_reply(self, make_policy):
         policy = make_policy(endless())

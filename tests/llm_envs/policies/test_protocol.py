@@ -4,6 +4,7 @@ import math
 import pytest
 
 from llm_envs import Sampling
+from llm_envs.policies.sampling import stop_ids_of
 
 
 @pytest.mark.parametrize(
@@ -26,5 +27,5 @@ def test_a_bad_setting_is_named(setting):
 def test_the_templates_end_of_turn_stops_a_reply_where_it_is_not_the_eos(tokenizer):
     other = copy.deepcopy(tokenizer)
     other.eos_token = "<|endoftext|>"
-    assert Sampling().stop_ids_for(other) == set(other.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"]))
-    assert Sampling(stop_ids=[7]).stop_ids_for(other) == {7}
+    assert stop_ids_of(Sampling(), other) == set(other.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"]))
+    assert stop_ids_of(Sampling(stop_ids=[7]), other) == {7}

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from llm_data import Finish
 from llm_envs import Request, Sampling, TransformersPolicy
-from llm_envs.collectors.loop import run
 from llm_envs.policies.transformers import packed
 from llm_envs.policies.transformers.engines import engine_for
+from llm_envs.threads.loop import run
 from tests.llm_envs.policies.contract import PROMPT, SHORT, PolicyContract, changed, endless
 from tests.llm_envs.policies.tiny import (
     FAMILIES,
@@ -159,8 +159,8 @@ def test_replies_join_and_leave_a_running_batch():
 
     async def play():
         long = asyncio.create_task(policy.generate(Request([3], 0)))
-        await policy.generate(Request([4], 0, 2))
-        await policy.generate(Request([5, 6, 7], 0, 1))
+        await policy.generate(Request([4], 0, max_new_tokens=2))
+        await policy.generate(Request([5, 6, 7], 0, max_new_tokens=1))
         await long
 
     asyncio.run(play())
@@ -179,7 +179,7 @@ def test_an_update_in_mid_reply_marks_each_token_with_the_weights_that_sampled_i
 
     async def play():
         long = asyncio.create_task(policy.generate(Request(SHORT, 0)))
-        await policy.generate(Request(SHORT, 1, 3))
+        await policy.generate(Request(SHORT, 1, max_new_tokens=3))
         await policy.update_weights(other, 1)
         return await long
 
@@ -245,6 +245,23 @@ def test_weights_that_do_not_fit_change_nothing(llama, edit, message):
         asyncio.run(policy.update_weights(weights, 1))
     assert policy.version == 0
     assert_exact(llama, SHORT, replies(policy, [SHORT])[0])
+
+
+def test_compiled_layers_take_the_fast_engine_and_a_snapshot_shares_none_of_them():
+    model = tiny_model()
+    first, second = copy.deepcopy(model), changed(model)
+    layers = list(model.model.layers)
+    for number, layer in enumerate(layers):
+        model.model.layers[number] = torch.compile(layer, backend="eager")
+    policy = policy_of(model)
+    policy.snapshot()
+    for layer, trained in zip(layers, second.model.layers, strict=True):
+        layer.load_state_dict(trained.state_dict())
+    assert_exact(first, SHORT, replies(policy, [SHORT])[0])
+    first.model.layers = second.model.layers
+    asyncio.run(policy.update_weights(model, 1))
+    assert_exact(first, SHORT, replies(policy, [SHORT])[0])
+    assert engine_for(model) is packed.PackedEngine
 
 
 def test_a_lora_model_takes_the_fast_engine_and_may_be_switched_off():

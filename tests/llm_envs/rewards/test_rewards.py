@@ -29,7 +29,7 @@ def test_text_rewards(reward, reply, value):
 
 
 def test_length_in_tokens_and_a_missing_column(tokenizer):
-    assert LengthPenalty(1, 5, tokenizer)(said("one two three"), {}) == -0.5
+    assert LengthPenalty(1, 5, tokenizer=tokenizer)(said("one two three"), {}) == -0.5
     with pytest.raises(KeyError, match="no column 'answer'"):
         ExactMatch()(said("x"), {"solution": 1})
 
@@ -37,18 +37,18 @@ def test_length_in_tokens_and_a_missing_column(tokenizer):
 def test_maths_answers_from_a_rollouts_threads(tokenizer):
     pytest.importorskip("math_verify")
     replies = ["It is $\\boxed{0.5}$", "The answer is 1/2.", "<think>$\\boxed{0.5}$</think> 3", ""]
-    env = ChatEnv([{"messages": "Half?", "answer": "\\frac{1}{2}"}], MathAnswer(seconds=60))
+    env = ChatEnv([{"messages": "Half?", "answer": "\\frac{1}{2}"}], MathAnswer(timeout=60))
     assert play(env, tokenizer, replies, size=4).rows.reward.tolist() == [1, 1, 0, 0]
-    assert MathAnswer(seconds=60)(said("So 1,200 eggs"), {"answer": "3 * 400\n#### 1200"}) == 1
+    assert MathAnswer(timeout=60)(said("So 1,200 eggs"), {"answer": "3 * 400\n#### 1200"}) == 1
     with pytest.raises(ValueError, match="no answer in the reference"):
-        MathAnswer(seconds=60)(said("1"), {"answer": ""})
+        MathAnswer(timeout=60)(said("1"), {"answer": ""})
 
 
 @pytest.mark.slow
 def test_an_endless_maths_answer_is_wrong_and_the_next_is_checked():
     pytest.importorskip("math_verify")
-    assert MathAnswer(seconds=1)(said("$\\boxed{9^{9^{9^{9}}}}$"), {"answer": 4}) == 0
-    assert MathAnswer(seconds=60)(said("$\\boxed{2+2}$"), {"answer": 4}) == 1
+    assert MathAnswer(timeout=1)(said("$\\boxed{9^{9^{9^{9}}}}$"), {"answer": 4}) == 0
+    assert MathAnswer(timeout=60)(said("$\\boxed{2+2}$"), {"answer": 4}) == 1
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -65,5 +65,5 @@ def test_a_reward_model_agrees_with_one_conversation_at_a_time(pad, max_tokens, 
     batch = play(env, tokenizer, replies, size=3)
     inputs = [tokenizer.apply_chat_template(said(reply), return_tensors="pt").to(device) for reply in replies]
     expected = [model(**one).logits.item() for one in inputs]
-    assert [info["reward_parts"]["reward_model"] for info in batch.info] == pytest.approx(expected, abs=1e-5)
+    assert [info["reward_parts"]["RewardModel"] for info in batch.info] == pytest.approx(expected, abs=1e-5)
     assert (batch.rows.reward / 2).tolist() == pytest.approx(expected, abs=1e-5)

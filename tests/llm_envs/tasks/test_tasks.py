@@ -7,8 +7,8 @@ import torch
 from llm_data import Finish, Role, score
 from llm_envs import Limits, Sampling, TransformersPolicy, check_env, evaluate
 from llm_envs.tasks import countdown, gsm8k, gsm8k_with_calculator, guessing_game
-from llm_envs.tasks.countdown import reaches_target
 from llm_envs.tasks.grade_school import correct_number
+from llm_envs.tasks.puzzles import reaches_target
 from tests.llm_data.chat.dialogues import FORGETFUL
 from tests.llm_data.scoring.models import tiny_model
 from tests.llm_envs.environments.playing import play, said

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_data.chat.messages import tool_call
-from llm_envs import calling
+from llm_envs.threads import calling
 from llm_envs.tools import Toolbox, calculator
 
 
@@ -71,7 +71,7 @@ def test_calls_run_at_once_and_overruns_are_reported():
         await asyncio.sleep(60)
 
     assert run(Toolbox([meet]), ("meet", {}), ("meet", {})) == ["true", "true"]
-    late = run(Toolbox([block, sleep], seconds=0.05), ("block", {}), ("sleep", {}))
+    late = run(Toolbox([block, sleep], timeout=0.05), ("block", {}), ("sleep", {}))
     release.set()
     assert late == [f"Error: {name} did not finish in 0.05 seconds." for name in ("block", "sleep")]
 
@@ -142,4 +142,4 @@ def test_whatever_a_sync_tool_raises_is_its_answer(kind):
         """Raise."""
         raise kind
 
-    assert run(Toolbox([leave], seconds=5), ("leave", {})) == [f"Error: RuntimeError: raised {kind()!r}"]
+    assert run(Toolbox([leave], timeout=5), ("leave", {})) == [f"Error: RuntimeError: raised {kind()!r}"]

@@ -15,6 +15,14 @@ from llm_envs.policies.transformers.linear import speed_up
 _SWITCHES = ("_disable_adapters", "_active_adapter", "scaling")
 
 
+def unwrap(model: Any) -> Any:
+    """The module inside ``torch.compile`` and ``DistributedDataParallel``."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    inner = getattr(model, "_modules", {}).get("_orig_mod")
+    return model if inner is None else unwrap(inner)
+
+
 def mirror(model: Any, attention: str | None = None) -> Any:
     """The model's own tensors, in modules of our own that are in eval mode and may use other attention."""
     copied = _copy_modules(model, lambda tensor: tensor)
@@ -33,7 +41,7 @@ def clone(model: Any) -> Any:
 def _copy_modules(model: nn.Module, copy_tensor: Callable[[Any], Any]) -> Any:
     """Unlike ``deepcopy``, this shares hooks and whatever else hangs on a module, and takes milliseconds."""
     config_type = require("transformers", "transformers").PreTrainedConfig
-    twins = {module: object.__new__(type(module)) for module in model.modules()}
+    twins = {module: object.__new__(type(module)) for module in model.modules() if unwrap(module) is module}
     configs: dict[int, Any] = {}
 
     def copy_attribute(value: Any) -> Any:
@@ -49,7 +57,8 @@ def _copy_modules(model: nn.Module, copy_tensor: Callable[[Any], Any]) -> Any:
 
     for module, twin in twins.items():
         state = {name: copy_attribute(value) for name, value in vars(module).items()}
-        state["_modules"] = {name: twins.get(child) for name, child in state["_modules"].items()}
+        # A compiled child would go on calling the original module, with the original's tensors and mode.
+        state["_modules"] = {name: twins.get(unwrap(child)) for name, child in state["_modules"].items()}
         for kind in ("_parameters", "_buffers"):
             state[kind] = {name: copy_tensor(tensor) for name, tensor in state[kind].items()}
         state["_forward_hooks"] = state["_forward_hooks"].copy()  # transformers adds some as it runs

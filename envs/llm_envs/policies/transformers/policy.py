@@ -10,13 +10,15 @@ import numpy as np
 import torch
 
 from llm_data.record.fields import Finish
-from llm_envs.policies.compute import compute
-from llm_envs.policies.protocol import Distribution, Reply, Request, Sampling, Weights
+from llm_envs.policies.protocol import Distribution, Reply, Request
+from llm_envs.policies.sampling import Sampling, checked_sampling, distribution_of, stop_ids_of, token_budget
 from llm_envs.policies.transformers.engines import engine_for
-from llm_envs.policies.transformers.mirror import clone, fingerprint
+from llm_envs.policies.transformers.mirror import clone, fingerprint, unwrap
 from llm_envs.policies.transformers.sampler import sample
 from llm_envs.policies.transformers.sequence import Engine, Sequence
-from llm_envs.policies.transformers.weights import read_weights, unwrap
+from llm_envs.policies.transformers.weights import read_weights
+from llm_envs.policies.weights import Weights
+from llm_envs.threads.compute import compute
 
 # Episodes that start together reach the policy within this many turns of the event loop of one another.
 _QUIET_TURNS = 8
@@ -39,9 +41,17 @@ class TransformersPolicy:
     Log-probs reflect the temperature but not top-k or top-p, so that ``score`` gives the same.
 
     Args:
+        model: a causal language model, which may be compiled, a PEFT model or inside DDP.
+        tokenizer: the model's transformers tokenizer.
+        sampling: how replies are sampled. By default, ``Sampling()``.
         context_length: the most tokens in a prompt and its reply. By default, the model's own limit.
         max_batch_size: the most replies that advance at once. Others wait their turn.
         cache_tokens: how many tokens of finished replies and their prompts stay cached for later turns.
+
+    Attributes:
+        tokenizer: as given.
+        context_length: the limit in force.
+        version: the version of the weights that now sample, which starts at 0.
     """
 
     def __init__(
@@ -57,18 +67,15 @@ class TransformersPolicy:
         model = unwrap(model)
         if not hasattr(model, "generate") or model.config.is_encoder_decoder:
             raise TypeError(f"TransformersPolicy needs a causal language model, not {type(model).__name__}")
-        if not isinstance(sampling, Sampling | None):
-            raise TypeError(
-                f"sampling must be a Sampling, such as Sampling(temperature=0.7), got {sampling!r}"
-            )
         if max_batch_size < 1 or cache_tokens < 0:
             raise ValueError(f"Expected {max_batch_size=} to be positive and {cache_tokens=} not negative")
         self.tokenizer = tokenizer
-        self.sampling = sampling or Sampling()
+        self._sampling = checked_sampling(sampling)
         self.context_length = _context_length(model.config.get_text_config(), context_length)
         self.version = 0
         self._max_batch_size, self._cache_tokens = max_batch_size, cache_tokens
-        self._stop_ids = self.sampling.stop_ids_for(tokenizer)
+        self._stop_ids = stop_ids_of(self._sampling, tokenizer)
+        self._distribution = distribution_of(self._sampling)
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         self._source = weakref.ref(model)
         self._orders: dict[Sequence, _Order] = {}
@@ -80,7 +87,8 @@ class TransformersPolicy:
         self._fingerprint: object = None
 
     async def generate(self, request: Request) -> Reply:
-        cap, finish_at_cap = request.budget(self.sampling, self.context_length)
+        """Sample the reply to ``request``, in one batch with the others that are under way."""
+        cap, finish_at_cap = token_budget(request, self._sampling, self.context_length)
         ids = [int(token) for token in request.prompt_ids]
         if min(ids) < 0 or max(ids) >= self._vocabulary:
             worst = min(ids) if min(ids) < 0 else max(ids)
@@ -95,14 +103,22 @@ class TransformersPolicy:
             self._orders.pop(sequence, None)
 
     async def update_weights(self, weights: Weights, version: int) -> None:
+        """Sample from ``weights`` from now on, in replies under way too, and free the cache.
+
+        Args:
+            weights: a model, its state dict, or a folder written by ``save_pretrained``. Anything but the
+                policy's own model is loaded into a private copy. Weights that do not fit change nothing.
+            version: what the tokens that they sample carry.
+        """
         await compute(lambda: self._load(weights, version))
 
     def snapshot(self) -> None:
+        """Sample from a copy of the model from now on, so that the model may be trained meanwhile."""
         with self._lock:
             if not self._owns_model:
                 self._model, self._owns_model, self._engine = clone(self._model), True, None
 
-    def source_fingerprint(self) -> object:
+    def _source_fingerprint(self) -> object:
         """Changes when the model that the policy was made with is trained. None where that cannot be seen."""
         model = self._source()
         if model is None or any(type(p) is not torch.nn.Parameter or p.is_meta for p in model.parameters()):
@@ -157,7 +173,7 @@ class TransformersPolicy:
             engine, self._engine = self._engine, None
             engine = engine or engine_for(self._model)(self._model, self._cache_tokens)
             step = engine.step(list(running))
-            tokens, log_probs = sample(step, self.sampling.distribution) if step.sequences else ([], [])
+            tokens, log_probs = sample(step, self._distribution) if step.sequences else ([], [])
             self._engine, version = engine, self.version
         ended: dict[Sequence, Reply | Exception] = {}
         for sequence, token, log_prob in zip(step.sequences, tokens, log_probs, strict=True):
@@ -179,17 +195,23 @@ class TransformersPolicy:
     def _stops(self, sequence: Sequence) -> bool:
         if sequence.ids[-1] in self._stop_ids:
             return True
-        if not self.sampling.stop:
+        if not self._sampling.stop:
             return False
         # A token is at least a byte. One more keeps the leading space that some decoders strip.
-        tail = min(len(sequence.log_probs), 1 + max(len(stop.encode()) for stop in self.sampling.stop))
+        tail = min(len(sequence.log_probs), 1 + max(len(stop.encode()) for stop in self._sampling.stop))
         text = self.tokenizer.decode(sequence.ids[-tail:], clean_up_tokenization_spaces=False)
-        return any(stop in text for stop in self.sampling.stop)
+        return any(stop in text for stop in self._sampling.stop)
 
     def _reply(self, sequence: Sequence, finish: Finish) -> Reply:
         ids = sequence.ids[-len(sequence.log_probs) :]
-        meaning = Distribution(self.sampling.temperature or 1.0)
-        return Reply(ids, sequence.log_probs, sequence.versions, finish, self.sampling.distribution, meaning)
+        return Reply(
+            ids,
+            sequence.log_probs,
+            sequence.versions,
+            finish=finish,
+            sampled_from=self._distribution,
+            log_probs_of=Distribution(self._distribution.temperature or 1.0),
+        )
 
 
 def _context_length(config: Any, asked: int | None) -> int:

@@ -30,7 +30,7 @@ def sample(step: NextLogits, distribution: Distribution) -> tuple[list[int], lis
 
 def _truncate(probs: torch.Tensor, distribution: Distribution) -> torch.Tensor:
     """Zero what lies outside the top k, and then outside the top p of what is left."""
-    _, top_k, top_p = distribution
+    top_k, top_p = distribution.top_k, distribution.top_p
     if not top_k and top_p == 1:
         return probs
     if top_k:

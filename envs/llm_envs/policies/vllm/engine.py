@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from llm_envs.policies.vllm.weights import Tensors
+from llm_envs.policies.weights import Tensors
 
 FRESH_LABEL = "default"
 """The label of an engine that has the weights it started with."""

@@ -14,7 +14,7 @@ import torch
 from llm_data.extras import require
 from llm_envs.policies.vllm.engine import ADAPTER_NAME, INTERRUPTED, Completion, EngineInfo
 from llm_envs.policies.vllm.transfer import Transfer
-from llm_envs.policies.vllm.weights import Tensors
+from llm_envs.policies.weights import Tensors
 
 
 class LocalEngine:

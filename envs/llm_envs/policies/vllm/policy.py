@@ -4,19 +4,21 @@ import os
 from typing import Any
 
 from llm_data.record.fields import Finish
-from llm_envs.policies.protocol import Distribution, Reply, Request, Sampling, Weights
+from llm_envs.policies.protocol import Distribution, Reply, Request
+from llm_envs.policies.sampling import Sampling, checked_sampling, distribution_of, stop_ids_of, token_budget
 from llm_envs.policies.vllm.engine import Engine
 from llm_envs.policies.vllm.local import LocalEngine
 from llm_envs.policies.vllm.patience import Patience
 from llm_envs.policies.vllm.server import ServerEngine
 from llm_envs.policies.vllm.updates import Updater
+from llm_envs.policies.weights import Weights
 
 _LOWEST_TEMPERATURE = 0.01
 _LOCAL_RETRIES = 3  # Nothing to wait for, but an update can make a request start again.
 
 
 class _EnginePolicy:
-    takes_adapters = True
+    _takes_adapters = True
     """Of a PEFT model, a collector need only send the adapter."""
 
     def __init__(
@@ -28,11 +30,11 @@ class _EnginePolicy:
         weights_folder: str | os.PathLike[str] | None,
     ) -> None:
         self.tokenizer = tokenizer
-        self.sampling = sampling or Sampling()
+        self._sampling = checked_sampling(sampling)
         self.context_length = engine.info.context_length
         self._engine, self._patience = engine, patience
-        self._params = _sampling_params(self.sampling, tokenizer)
-        self._log_probs_of = _meaning(engine.info.log_probs_mode, self.sampling)
+        self._params = _sampling_params(self._sampling, tokenizer)
+        self._log_probs_of = _meaning(engine.info.log_probs_mode, self._sampling)
         self._updater = Updater(engine, patience, weights_folder)
 
     @property
@@ -41,13 +43,15 @@ class _EnginePolicy:
         return self._updater.latest.version
 
     async def generate(self, request: Request) -> Reply:
-        """Sample one reply. vLLM batches it with the others that are under way."""
+        """Sample the reply to ``request``. vLLM batches it with the others that are under way."""
         return await self._patience.run(lambda: self._attempt(request), "A reply")
 
     async def update_weights(self, weights: Weights, version: int) -> None:
-        """Load a model, a state dict, a PEFT model's adapter, or a folder that holds a model or an adapter.
+        """Sample from ``weights`` from now on. Replies under way recompute their context, and go on.
 
-        Replies under way pause, recompute their context with the new weights, and go on.
+        Args:
+            weights: a model, a state dict, a PEFT model, or a folder that holds a model or an adapter.
+            version: what the tokens that they sample carry.
         """
         await self._updater.update(weights, version)
 
@@ -55,7 +59,7 @@ class _EnginePolicy:
         """Does nothing: vLLM always has its own copy of the weights."""
 
     async def _attempt(self, request: Request) -> Reply:
-        cap, capped = request.budget(self.sampling, self.context_length)
+        cap, capped = token_budget(request, self._sampling, self.context_length)
         params = {**self._params, "seed": request.seed, "max_tokens": cap}
         revision = await self._updater.settled()
         completion = await self._engine.sample(request.prompt_ids, params, revision.adapted)
@@ -69,7 +73,7 @@ class _EnginePolicy:
             log_probs=completion.log_probs,
             versions=[versions[label] for label in completion.labels],
             finish=finish,
-            sampled_from=self.sampling.distribution,
+            sampled_from=distribution_of(self._sampling),
             log_probs_of=self._log_probs_of,
         )
 
@@ -80,9 +84,13 @@ class VLLMPolicy(_EnginePolicy):
     Args:
         llm: a ``vllm.LLM``, which nothing else may use while the policy samples.
         tokenizer: the model's transformers tokenizer.
-        sampling: how replies are sampled.
+        sampling: how replies are sampled. By default, ``Sampling()``.
         transfer: vLLM's ``NCCLTrainerInitInfo`` or ``IPCTrainerInitInfo``, to send tensors from GPU to GPU.
         weights_folder: where to write weights that go through files. By default, the temporary folder.
+
+    Attributes:
+        tokenizer: as given.
+        context_length: the most tokens in a prompt and its reply, which is the engine's ``max_model_len``.
     """
 
     def __init__(
@@ -104,13 +112,17 @@ class VLLMServerPolicy(_EnginePolicy):
     Args:
         url: the server, started with ``VLLM_SERVER_DEV_MODE=1`` and ``--enable-scale-out``.
         tokenizer: the model's transformers tokenizer.
-        sampling: how replies are sampled.
+        sampling: how replies are sampled. By default, ``Sampling()``.
         timeout: the most seconds for a reply or a weight update, retries included.
         retries: how often to try again after a lost connection. The wait doubles from 0.25 s to 4 s.
         api_key: the server's ``--api-key``.
         model: the served model's name or folder, if this machine knows it by another than the server does.
         transfer: vLLM's ``NCCLTrainerInitInfo`` or ``IPCTrainerInitInfo``, to send tensors from GPU to GPU.
         weights_folder: where to write weights for the server, which must see them under the same path.
+
+    Attributes:
+        tokenizer: as given.
+        context_length: the most tokens in a prompt and its reply, which is the engine's ``max_model_len``.
     """
 
     def __init__(
@@ -142,7 +154,7 @@ def _sampling_params(sampling: Sampling, tokenizer: Any) -> dict[str, Any]:
         "top_p": sampling.top_p,
         "logprobs": 0,  # The chosen token's alone.
         "ignore_eos": True,  # Or vLLM would add the stop tokens of the model's generation config.
-        "stop_token_ids": sorted(sampling.stop_ids_for(tokenizer)),
+        "stop_token_ids": sorted(stop_ids_of(sampling, tokenizer)),
         "stop": list(sampling.stop),
         "detokenize": bool(sampling.stop),
         "skip_special_tokens": False,
@@ -156,4 +168,6 @@ def _meaning(mode: str, sampling: Sampling) -> Distribution:
         raise ValueError(
             f"vLLM reports {mode}, not log-probs. Start it with logprobs_mode='processed_logprobs'."
         )
-    return sampling.distribution if mode == "processed_logprobs" and sampling.temperature else Distribution()
+    return (
+        distribution_of(sampling) if mode == "processed_logprobs" and sampling.temperature else Distribution()
+    )

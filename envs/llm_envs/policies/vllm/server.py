@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from typing import Any
 from llm_data.extras import require
 from llm_envs.policies.vllm.engine import ADAPTER_NAME, FRESH_LABEL, INTERRUPTED, Completion, EngineInfo
 from llm_envs.policies.vllm.transfer import Transfer
-from llm_envs.policies.vllm.weights import Tensors
+from llm_envs.policies.weights import Tensors
+from llm_envs.threads.loop import run
 
 _GENERATE = "/inference/v1/generate"
 _CONNECT_SECONDS = 10
@@ -39,9 +39,7 @@ class ServerEngine:
         if transfer:
             client = require("vllm.distributed.weight_transfer", "vllm").HTTPVLLMWeightSyncClient
             self._transfer = Transfer(transfer, client(self._url, timeout))
-        # On a thread, since a notebook's event loop is already running on this one.
-        with ThreadPoolExecutor(1) as thread:
-            self.info = thread.submit(asyncio.run, self._describe(timeout)).result()
+        self.info = run(self._describe(timeout))
 
     @property
     def takes_tensors(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from llm_data.extras import require
-from llm_envs.policies.vllm.weights import Tensors
+from llm_envs.policies.weights import Tensors
 
 
 class Transfer:

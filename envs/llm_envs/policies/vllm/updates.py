@@ -11,24 +11,22 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from llm_envs.policies.protocol import Weights
 from llm_envs.policies.vllm.engine import FRESH_LABEL, Engine
+from llm_envs.policies.vllm.layout import Layout, read_shapes
 from llm_envs.policies.vllm.patience import Patience
-from llm_envs.policies.vllm.weights import (
+from llm_envs.policies.vllm.staging import Staging
+from llm_envs.policies.weights import (
     ADAPTER_CONFIG,
-    Layout,
-    Staging,
     Tensors,
+    Weights,
     is_peft_model,
-    read_shapes,
     save_adapter,
+    tensors_or_folder,
 )
 
 _INTERRUPT_SECONDS = 5
@@ -123,14 +121,14 @@ class Updater:
     def _prepare(self, weights: Weights) -> _Update:
         if is_peft_model(weights):
             return self._prepare_adapter(save_adapter(weights, self._staging.new_folder()))
-        if isinstance(weights, torch.nn.Module | Mapping):
-            tensors = self._layout.convert(weights if isinstance(weights, Mapping) else weights.state_dict())
+        source = tensors_or_folder(weights)
+        if not isinstance(source, Path):
+            tensors = self._layout.convert(source)
             return _Update(tensors if self._engine.takes_tensors else self._staging.save(tensors))
-        folder = Path(weights)
-        if (folder / ADAPTER_CONFIG).exists():
-            return self._prepare_adapter(folder)
-        self._layout.check(folder)
-        return _Update(self._staging.copy(folder))
+        if (source / ADAPTER_CONFIG).exists():
+            return self._prepare_adapter(source)
+        self._layout.check(source)
+        return _Update(self._staging.copy(source))
 
     def _prepare_adapter(self, folder: Path) -> _Update:
         if not self._engine.info.has_lora:

@@ -13,7 +13,7 @@ from collections.abc import Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from llm_envs.policies.compute import compute_until
+from llm_envs.threads.compute import compute_until
 
 T = TypeVar("T")
 
@@ -28,9 +28,7 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
         loop = _loop(os.getpid())
     if asyncio._get_running_loop() is loop:
         coroutine.close()
-        raise RuntimeError(
-            "A collector cannot be used from an async tool or reward: it would wait for itself"
-        )
+        raise RuntimeError("This cannot be called from an async tool or reward: it would wait for itself")
     future: Future[T] = asyncio.run_coroutine_threadsafe(coroutine, loop)
     try:
         compute_until(future)

@@ -9,7 +9,7 @@ from llm_data.chat.messages import Message
 from llm_envs.environments.chat import ChatEnv
 from llm_envs.rewards.rubric import Reward
 from llm_envs.rewards.text import final_answer
-from llm_envs.tools.calculator import evaluate, parse
+from llm_envs.tools.arithmetic import evaluate, parse
 
 _ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _ALLOWED = (ast.BinOp, ast.Constant, ast.Add, ast.Sub, ast.Mult, ast.Div)
@@ -20,7 +20,14 @@ _QUESTION = (
 
 
 def countdown(size: int = 1000, *, numbers: int = 4, seed: int = 0, **options: Any) -> ChatEnv:
-    """``size`` solvable puzzles. The reward is 0.1 for an answer in tags, and 0.9 more if it is right."""
+    """Solvable puzzles. The reward is 0.1 for an answer in tags, and 0.9 more if it is right.
+
+    Args:
+        size: how many puzzles.
+        numbers: how many numbers a puzzle gives.
+        seed: decides the puzzles.
+        **options: keywords of ``ChatEnv``, which replace the task's own.
+    """
     if numbers < 2:
         raise ValueError(f"A puzzle needs at least 2 numbers, not {numbers}")
     rng = random.Random(seed)

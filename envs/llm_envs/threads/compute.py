@@ -41,7 +41,7 @@ async def compute(function: Callable[[], T]) -> T:
 
 
 def compute_until(awaited: Future[Any]) -> None:
-    """Block until ``awaited`` is done, and meanwhile run on this thread what :func:`compute` is given."""
+    """Block until ``awaited`` is done, and meanwhile run on this thread what ``compute`` is given."""
     inbox: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
     awaited.add_done_callback(lambda _: inbox.put(None))
     try:

@@ -1,14 +1,10 @@
-"""Check new weights, and put them where vLLM can read them.
+"""Checking new weights against the model that vLLM runs.
 
 vLLM only logs a tensor that is missing, and one that it cannot place leaves the model half loaded. So
 weights are compared with the model's architecture before the engine hears of them.
 """
 
-import os
-import shutil
-import tempfile
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,33 +12,18 @@ from typing import Any, TypeAlias
 import torch
 
 from llm_data.extras import require
+from llm_envs.policies.weights import Tensors, safetensors_files
 
-Tensors: TypeAlias = dict[str, torch.Tensor]
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
-ADAPTER_CONFIG = "adapter_config.json"
 _EXTRA = "vllm-client"
-
-
-def is_peft_model(weights: object) -> bool:
-    return hasattr(weights, "active_peft_config")
-
-
-def save_adapter(model: Any, folder: Path) -> Path:
-    """Save a PEFT model's active adapter, and return where it is: PEFT gives a named one a subfolder."""
-    # By default PEFT asks the Hugging Face Hub whether the vocabulary has changed.
-    model.save_pretrained(folder, selected_adapters=[model.active_adapter], save_embedding_layers=False)
-    return next(folder.rglob(ADAPTER_CONFIG)).parent
 
 
 def read_shapes(folder: Path) -> Shapes:
     """The tensors of a folder, from the headers of its files."""
     safetensors = require("safetensors", _EXTRA)
-    files = sorted(folder.glob("*.safetensors"))
-    if not files:
-        raise FileNotFoundError(f"{folder} holds no .safetensors file. Write it with save_pretrained.")
     shapes: dict[str, tuple[int, ...]] = {}
-    for file in files:
+    for file in safetensors_files(folder):
         try:
             with safetensors.safe_open(file, "pt") as tensors:
                 names = tensors.keys()
@@ -63,9 +44,8 @@ class Layout:
     def __init__(self, read_config: Callable[[], dict[str, Any]]) -> None:
         self._read_config = read_config
 
-    def convert(self, state: Mapping[str, torch.Tensor]) -> Tensors:
+    def convert(self, tensors: Tensors) -> Tensors:
         """Check a state dict, and give it the names on disk. The tensors are not copied."""
-        tensors = {_unwrapped(name): tensor.detach() for name, tensor in state.items()}
         if self._skeleton is None:
             return tensors
         self._compare(_shapes(tensors), _shapes(self._skeleton.state_dict()), "The weights")
@@ -112,41 +92,3 @@ class Layout:
 
 def _shapes(tensors: Tensors) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-
-
-def _unwrapped(name: str) -> str:
-    """The name without what ``torch.compile`` and ``DistributedDataParallel`` put in it."""
-    return name.replace("_orig_mod.", "").removeprefix("module.")
-
-
-class Staging:
-    """The policy's own copies of weights, which go when the policy does."""
-
-    def __init__(self, parent: str | os.PathLike[str] | None) -> None:
-        self._root = Path(tempfile.mkdtemp(prefix="llm-data-weights-", dir=parent)).resolve()
-        weakref.finalize(self, shutil.rmtree, self._root, ignore_errors=True)
-        self.live_adapter = self._root / "adapter"
-        """Replies under way remember their adapter's path, so every adapter is served from this one."""
-
-    def new_folder(self) -> Path:
-        return Path(tempfile.mkdtemp(prefix="update-", dir=self._root))
-
-    def save(self, tensors: Tensors) -> Path:
-        folder = self.new_folder()
-        on_host = {name: tensor.contiguous().cpu() for name, tensor in tensors.items()}
-        require("safetensors.torch", _EXTRA).save_file(on_host, folder / "model.safetensors")
-        return folder
-
-    def copy(self, source: Path) -> Path:
-        """Copy the weights of a folder, and not the optimizer state that may lie beside them."""
-        folder = self.new_folder()
-        for pattern in ("*.safetensors", "*.safetensors.index.json", ADAPTER_CONFIG):
-            for file in source.glob(pattern):
-                shutil.copy(file, folder)
-        return folder
-
-    def keep_only(self, needed: Iterable[Path]) -> None:
-        kept = {path.relative_to(self._root).parts[0] for path in needed}
-        for folder in self._root.glob("update-*"):
-            if folder.name not in kept:
-                shutil.rmtree(folder)

@@ -8,8 +8,10 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _IDLE_SECONDS = 30.0
 
@@ -78,6 +80,18 @@ def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
 
     _threads.submit(job)
     return future
+
+
+async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """Run all, and leave none running. Unlike a TaskGroup, this raises the error itself."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        raise
 
 
 def describe(error: BaseException) -> str:
