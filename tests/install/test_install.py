@@ -32,7 +32,7 @@ def test_the_required_dependencies_are_enough_for_the_record_and_the_buffers(fre
 
     advice = fresh.run("llm-replay", "export", "store", "rows.parquet", status=2)
     assert "pip install '.[files]'" in advice
-    fresh.run(*shlex.split(advice.rpartition("With no clone, run: ")[2]))
+    fresh.run(*shlex.split(re.search("With no clone, run: (.*)", advice)[1]))
     assert "Wrote 2 rows" in fresh.run("llm-replay", "export", "store", "rows.parquet")
 
 
