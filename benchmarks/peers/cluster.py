@@ -61,7 +61,7 @@ def run():
         return ReplayBuffer(LazyTensorStorage(1024), GroupSampler())
 
     local = make_buffer()
-    with local_cluster(), RayBuffer(make_buffer, {"resources": {"second": 1}}) as remote:
+    with local_cluster(), RayBuffer(make_buffer, actor_options={"resources": {"second": 1}}) as remote:
         calls = {
             "extend": lambda buffer: write(buffer, batch),
             "sample": lambda buffer: buffer.sample(GROUPS),

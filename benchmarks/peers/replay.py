@@ -121,7 +121,7 @@ def torchrl_prioritized():
 
 
 def prioritized():
-    ours = filled("tensor", fixed_rows(10_000), PrioritizedSampler(0.6, 0.4))
+    ours = filled("tensor", fixed_rows(10_000), PrioritizedSampler(alpha=0.6, beta=0.4))
 
     def work():
         ours.update_priorities(ours.draw(BATCH).keys, torch.rand(BATCH))

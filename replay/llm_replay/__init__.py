@@ -1,6 +1,6 @@
 """Replay buffers for Trajectories and TensorDicts: compact, crash-safe and fast."""
 
-from llm_replay.buffer import ReplayBuffer, Sample
+from llm_replay.buffer import ReplayBuffer
 from llm_replay.errors import DamagedStore, NotEnoughRows, StoreLocked
 from llm_replay.limiter import RateLimiter
 from llm_replay.samplers.prioritized import PrioritizedSampler
@@ -21,7 +21,6 @@ __all__ = [
     "PrioritizedSampler",
     "RateLimiter",
     "ReplayBuffer",
-    "Sample",
     "SliceSampler",
     "StoreLocked",
     "UniformSampler",

@@ -17,7 +17,25 @@ def whole_number(name: str, value: int | None, least: int = 1) -> int | None:
     return operator.index(value)
 
 
-def integers(values: Any, name: str) -> NDArray[np.int64]:
+def check_fields(settings: Any, **least: int) -> None:
+    """Make these fields of a frozen dataclass whole numbers. One may be None only if its default is."""
+    for name, bound in least.items():
+        value = whole_number(name, getattr(settings, name), bound)
+        if value is None and getattr(type(settings), name, bound) is not None:
+            raise ValueError(f"{name} must be an integer of at least {bound}, not None")
+        object.__setattr__(settings, name, value)
+
+
+def keyed_priorities(keys: Any, priorities: Any) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Flat keys, and a priority for each."""
+    flat = _integers(keys, "keys").ravel()
+    values = _array(priorities.double() if isinstance(priorities, Tensor) else priorities).astype(np.float64)
+    if values.ndim and values.size != len(flat):
+        raise ValueError(f"There are {len(flat)} keys and {values.size} priorities")
+    return flat, values.ravel() if values.ndim else np.full(len(flat), values)
+
+
+def _integers(values: Any, name: str) -> NDArray[np.int64]:
     array = _array(values)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, not {array.dtype}")
@@ -33,7 +51,7 @@ def positions_of(index: Any, size: int) -> NDArray[np.int64]:
         if array.shape != (size,):
             raise IndexError(f"A mask of shape {list(array.shape)} does not fit a buffer of {size} rows")
         return np.flatnonzero(array)
-    positions = integers(array, "Positions")
+    positions = _integers(array, "Positions")
     if positions.ndim > 1:
         raise IndexError(f"Positions must have one dimension, not the shape {list(positions.shape)}")
     outside = (positions < -size) | (positions >= size)

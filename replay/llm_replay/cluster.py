@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from numpy.typing import ArrayLike
+from tensordict import TensorDictBase
 
 from llm_data.extras import require
 from llm_data.record.trajectories import Trajectories
 from llm_data.shipping import receive_batch, ship
 from llm_data.timing import stage
+from llm_replay.arguments import keyed_priorities
 from llm_replay.buffer import ReplayBuffer, Sample
 from llm_replay.encoding.schema import Batch
 
@@ -35,11 +38,11 @@ class _Keeper:
         """Not ``__init__``, so that the caller gets an error as it was raised."""
         self._buffer = make_buffer()
 
-    def extend(self, packed: Any, options: dict[str, Any]) -> torch.Tensor:
+    def extend(self, packed: Any, **options: Any) -> torch.Tensor:
         return self._buffer.extend(_unpack(packed), **options)
 
-    def draw(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, torch.Tensor, torch.Tensor]:
-        sample = self._buffer.draw(*args, **options)
+    def draw(self, n: int | None, **options: Any) -> tuple[Any, torch.Tensor, torch.Tensor]:
+        sample = self._buffer.draw(n, **options)
         return _pack(sample.batch), sample.keys, sample.weights
 
     def read(self, index: Any) -> Any:
@@ -55,6 +58,7 @@ class _Keeper:
 class RayBuffer:
     """A ``ReplayBuffer`` in an actor. Pass it to any Ray task or actor: all copies are one buffer.
 
+    ``len`` and indexing work as on that buffer.
     The buffer lives until ``close``, or until the process that made it ends. A call is never repeated,
     so no group is written twice; if the actor dies, every call raises Ray's ``RayActorError``.
 
@@ -64,7 +68,7 @@ class RayBuffer:
     """
 
     def __init__(
-        self, make_buffer: Callable[[], ReplayBuffer], actor_options: Mapping[str, Any] | None = None
+        self, make_buffer: Callable[[], ReplayBuffer], *, actor_options: Mapping[str, Any] | None = None
     ) -> None:
         ray = require("ray", "ray")
         if not ray.is_initialized():
@@ -79,34 +83,58 @@ class RayBuffer:
             ray.kill(self._actor)
             raise
 
-    def extend(self, batch: Batch, **options: Any) -> torch.Tensor:
-        """Add whole groups, and return the rows' keys."""
+    def extend(
+        self,
+        batch: Trajectories | TensorDictBase,
+        *,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> torch.Tensor:
+        """As ``ReplayBuffer.extend``."""
         with stage("buffer"):
-            keys: torch.Tensor = self._ask("extend", _pack(batch), options)
+            keys: torch.Tensor = self._ask("extend", _pack(batch), version=version, timeout=timeout)
         return keys
 
-    def draw(self, *args: Any, **options: Any) -> Sample:
-        """A batch with its keys and importance weights."""
+    def sample(
+        self,
+        n: int | None = None,
+        *,
+        rows: int | None = None,
+        tokens: int | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> Batch:
+        """As ``ReplayBuffer.sample``. Every trainer's draws count, so ``max_uses`` holds across them all."""
+        return self.draw(n, rows=rows, tokens=tokens, version=version, timeout=timeout).batch
+
+    def draw(
+        self,
+        n: int | None = None,
+        *,
+        rows: int | None = None,
+        tokens: int | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+        beta: float | None = None,
+    ) -> Sample:
+        """As ``ReplayBuffer.draw``."""
         with stage("buffer"):
-            packed, keys, weights = self._ask("draw", args, options)
-            batch = _unpack(packed)
-        return Sample(batch, keys, weights)
+            packed, keys, weights = self._ask(
+                "draw", n, rows=rows, tokens=tokens, version=version, timeout=timeout, beta=beta
+            )
+            return Sample(_unpack(packed), keys, weights)
 
-    def sample(self, *args: Any, **options: Any) -> Batch:
-        """A batch. The sampler sees every trainer's draws, so ``max_uses`` holds across them all."""
-        return self.draw(*args, **options).batch
+    def update_priorities(self, keys: torch.Tensor | ArrayLike, priorities: torch.Tensor | ArrayLike) -> None:
+        """As ``ReplayBuffer.update_priorities``."""
+        self._ask("call", "update_priorities", *keyed_priorities(keys, priorities))
 
-    def update_priorities(self, keys: Any, priorities: Any) -> None:
-        on_host = [torch.as_tensor(values).detach().cpu() for values in (keys, priorities)]
-        self._ask("call", "update_priorities", *on_host)
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As ``ReplayBuffer.save``. The actor's machine must see the folder under the same ``path``."""
+        self._ask("call", "save", Path(path).absolute())
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Save to ``folder``, which the actor's machine must see under the same path."""
-        self._ask("call", "save", Path(folder).absolute())
-
-    def load(self, folder: str | os.PathLike[str]) -> None:
-        """Go back to what ``save`` wrote."""
-        self._ask("call", "load", Path(folder).absolute())
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """As ``ReplayBuffer.load``. The actor's machine must see the folder under the same ``path``."""
+        self._ask("call", "load", Path(path).absolute())
 
     @property
     def version(self) -> int:
@@ -132,5 +160,5 @@ class RayBuffer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _ask(self, method: str, *args: Any) -> Any:
-        return require("ray", "ray").get(getattr(self._actor, method).remote(*args))
+    def _ask(self, method: str, *args: Any, **options: Any) -> Any:
+        return require("ray", "ray").get(getattr(self._actor, method).remote(*args, **options))

@@ -12,6 +12,10 @@ class NotEnoughRows(ValueError):
     """The buffer holds too few eligible rows or groups for the batch that was asked for."""
 
 
+class Closed(ValueError):
+    """The buffer was closed."""
+
+
 class StoreLocked(OSError):
     """Another buffer is writing to the store."""
 

@@ -1,11 +1,13 @@
 """When a producer or a consumer has to wait for the other."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
-from llm_replay.arguments import whole_number
+from llm_replay.arguments import check_fields
 
 
+@dataclass(frozen=True, kw_only=True)
 class RateLimiter:
     """Keeps a producer and a consumer in step. With one, ``extend`` and ``sample`` wait for each other.
 
@@ -14,38 +16,44 @@ class RateLimiter:
     Args:
         samples_per_insert: the consumer draws at most this many rows for each row written. None is no limit.
         min_size: the consumer waits until the buffer holds this many rows.
-        max_ahead: the producer waits while this many of its rows are not yet drawn that many times over
-            (once, if there is no ratio). None never holds it back.
+        max_ahead: the producer waits while this many of its rows are not yet drawn ``samples_per_insert``
+            times over (once, if that is None). None never holds it back.
     """
 
-    def __init__(
-        self, samples_per_insert: float | None = None, *, min_size: int = 1, max_ahead: int | None = None
-    ) -> None:
-        if samples_per_insert is not None and not 0 < samples_per_insert < math.inf:
-            raise ValueError(f"samples_per_insert must be positive and finite, not {samples_per_insert}")
-        self.samples_per_insert = samples_per_insert
-        self.min_size = whole_number("min_size", min_size) or 1
-        self.max_ahead = whole_number("max_ahead", max_ahead)
-        self._first_key, self._drawn, self._ahead = 0, 0, 0.0
+    samples_per_insert: float | None = None
+    min_size: int = 1
+    max_ahead: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.samples_per_insert is not None and not 0 < self.samples_per_insert < math.inf:
+            raise ValueError(f"samples_per_insert must be positive and finite, not {self.samples_per_insert}")
+        check_fields(self, min_size=1, max_ahead=1)
+
+
+class Pace:
+    """The counts that one buffer holds to a limiter: those of a checkpoint's ``state``, or new ones.
+
+    New ones start at the key ``head``, since rows that were evicted earlier earn no draws.
+    """
+
+    def __init__(self, limiter: RateLimiter, head: int, state: list[Any] | None = None) -> None:
+        self.limiter = limiter
+        self._first_key, self._drawn, self._ahead = state or (head, 0, 0.0)
 
     def may_write(self) -> bool:
-        return self.max_ahead is None or self._ahead < self.max_ahead
+        return self.limiter.max_ahead is None or self._ahead < self.limiter.max_ahead
 
     def may_draw(self, rows: int, size: int, written: int) -> bool:
         """Whether ``rows`` may be drawn from a buffer of ``size`` rows, to which ``written`` ever came."""
-        allowed = (written - self._first_key) * (self.samples_per_insert or math.inf)
-        return size >= self.min_size and self._drawn + rows <= allowed
-
-    def start(self, head: int, state: list[Any] | None = None) -> None:
-        """Go on from a saved state, or count from the key ``head``: rows evicted earlier earn no draws."""
-        self._first_key, self._drawn, self._ahead = state or (head, 0, 0.0)
+        allowed = (written - self._first_key) * (self.limiter.samples_per_insert or math.inf)
+        return size >= self.limiter.min_size and self._drawn + rows <= allowed
 
     def wrote(self, rows: int) -> None:
         self._ahead += rows
 
     def drew(self, rows: int) -> None:
         self._drawn += rows
-        self._ahead = max(0.0, self._ahead - rows / (self.samples_per_insert or 1))
+        self._ahead = max(0.0, self._ahead - rows / float(self.limiter.samples_per_insert or 1))
 
     def starved(self) -> None:
         """The rows that the producer is ahead by are of no use: stale, skipped, or too few."""

@@ -1,12 +1,11 @@
 """Reading the next batches in the background."""
 
 import contextlib
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from llm_replay.encoding.schema import Batch
-from llm_replay.samplers.base import Cursor, Pick, Request, Sampler
-from llm_replay.storages.base import Storage
+from llm_replay.samplers.base import Cursor, Drawer, Pick, Request
+from llm_replay.storages.table import Table
 
 _Tag = tuple[str, bytes, Cursor]
 
@@ -18,8 +17,8 @@ class Prefetcher:
     prefetching never changes what is drawn, and there is nothing of it to save.
     """
 
-    def __init__(self, storage: Storage, sampler: Sampler, lock: threading.Condition, depth: int) -> None:
-        self._storage, self._sampler, self._lock, self._depth = storage, sampler, lock, depth
+    def __init__(self, table: Table, drawer: Drawer, depth: int) -> None:
+        self._table, self._drawer, self._depth = table, drawer, depth
         self._ready: dict[_Tag, Batch] = {}
         self._request: Request | None = None
         self._is_scheduled = False
@@ -44,26 +43,26 @@ class Prefetcher:
 
     def _read_one(self) -> None:
         """One batch for each hold of the lock. An error is left for the real draw to meet and raise."""
-        with self._lock:
+        with self._table.lock:
             self._is_scheduled = False
-            self._sampler.sync(self._storage.shelf)
+            self._drawer.sync(self._table.shelf)
             picks = {self._tag(pick): pick for pick in self._upcoming()}
             self._ready = {tag: batch for tag, batch in self._ready.items() if tag in picks}
             if tag := next((tag for tag in picks if tag not in self._ready), None):
-                self._ready[tag] = self._sampler.read(self._storage, picks[tag])
+                self._ready[tag] = self._drawer.read(self._table, picks[tag])
                 self.schedule()
 
     def _upcoming(self) -> list[Pick]:
         picks: list[Pick] = []
-        cursor = self._sampler.cursor
+        cursor = self._drawer.cursor
         with contextlib.suppress(ValueError):
             while self._request is not None and len(picks) < self._depth:
-                picks.append(self._sampler.pick(self._request))
-                self._sampler.spend(picks[-1])
+                picks.append(self._drawer.pick(self._request))
+                self._drawer.spend(picks[-1])
         for pick in reversed(picks):
-            self._sampler.refund(pick)
-        self._sampler.cursor = cursor
+            self._drawer.refund(pick)
+        self._drawer.cursor = cursor
         return picks
 
     def _tag(self, pick: Pick) -> _Tag:
-        return self._storage.shelf.history, pick.keys.tobytes(), pick.after
+        return self._table.shelf.history, pick.keys.tobytes(), pick.after

@@ -77,6 +77,25 @@ def test_buffers_that_share_a_storage_follow_each_other(storage, tmp_path):
             use()
 
 
+def test_buffers_that_share_a_sampler_and_a_limiter_count_apart():
+    sampler, limiter = GroupSampler(max_uses=1), RateLimiter(samples_per_insert=1)
+    for _ in range(2):
+        buffer = ReplayBuffer(ListStorage(4), sampler, limiter=limiter)
+        buffer.extend(numbered(range(4)))
+        assert numbers_of(buffer.sample(1, timeout=0)) == [0, 1, 2, 3]
+    with pytest.raises(AttributeError):
+        sampler.max_uses = 2
+
+
+def test_an_epoch_takes_in_what_another_buffer_writes_during_its_last_batch():
+    writer = ReplayBuffer(ListStorage(2))
+    writer.extend(steps([0]))
+    batches = ReplayBuffer(writer.storage, EpochSampler()).batches(1)
+    assert next(batches)["number"].tolist() == [0]
+    writer.extend(steps([1, 2]))
+    assert sorted(int(batch["number"]) for batch in batches) == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [

@@ -36,7 +36,7 @@ def use_once():
 
 @pytest.fixture(scope="module")
 def buffer(ray):
-    with RayBuffer(use_once, {"resources": {"second": 1}}) as buffer:
+    with RayBuffer(use_once, actor_options={"resources": {"second": 1}}) as buffer:
         yield buffer
 
 
@@ -103,6 +103,7 @@ def test_tensordicts_and_priorities(ray):
     with RayBuffer(lambda: ReplayBuffer(LazyTensorStorage(8), PrioritizedSampler(alpha=1), seed=0)) as buffer:
         keys = buffer.extend(TensorDict(x=torch.arange(2), batch_size=[2]))
         buffer.update_priorities(keys, torch.tensor([1e-9, 1.0], requires_grad=True))
+        buffer.update_priorities(keys, [1e-70, 1e-60])  # both are 0 in float32
         sample = buffer.draw(4)
         assert sample.batch["x"].tolist() == [1] * 4
         assert sample.keys.tolist() == [keys[1]] * 4

@@ -35,6 +35,6 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = _inputs.load_tokenizer(args)
     with _inputs.open_rollouts(args.path, tokenizer) as source:
         limits = {"max_episodes": args.max_episodes, "max_tokens": args.max_tokens}
-        view(source, tokenizer, _inputs.load_model(args), title=name, **limits).save(output)
+        view(source, tokenizer, model=_inputs.load_model(args), title=name, **limits).save(output)
     print(f"Wrote {output}" + (". It shows ids: pass --tokenizer for text." if tokenizer is None else ""))
     return 0

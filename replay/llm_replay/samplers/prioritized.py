@@ -1,7 +1,7 @@
 """Prioritized replay (Schaul et al., 2016)."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from llm_replay.disk.checkpoint import State
 from llm_replay.encoding.index import Ints
 from llm_replay.encoding.shelf import Shelf
-from llm_replay.samplers.base import Floats, Pick, Sampler
+from llm_replay.samplers.base import Drawer, Pick, Sampler
+from llm_replay.samplers.weights import Floats
 
 _MAX_WEIGHT = 1e280
 """Far enough below the largest float that no sum of weights overflows."""
 
 
+@dataclass(frozen=True, kw_only=True)
 class PrioritizedSampler(Sampler):
     """Draws rows with replacement, in proportion to ``priority ** alpha``.
 
@@ -22,32 +24,31 @@ class PrioritizedSampler(Sampler):
 
     Args:
         alpha: 0 is uniform, and 1 follows the priorities fully.
-        beta: how much of the bias the importance weights undo. It may be changed between draws.
+        beta: how much of the bias the importance weights undo. ``draw(beta=)`` overrides it.
         max_lag: draw only from groups whose oldest policy token is at most this many versions old.
         max_uses: draw each row at most this many times.
     """
 
-    def __init__(
-        self,
-        alpha: float = 0.6,
-        beta: float = 0.4,
-        *,
-        max_lag: int | None = None,
-        max_uses: int | None = None,
-    ) -> None:
-        if not (0 <= alpha < math.inf and 0 <= beta < math.inf):
-            raise ValueError(f"alpha and beta must be finite and not negative, not {alpha} and {beta}")
-        super().__init__(max_lag=max_lag, max_uses=max_uses)
-        self.alpha, self.beta = float(alpha), float(beta)
-        self._top_weight = 0.0
+    alpha: float = 0.6
+    beta: float = 0.4
 
-    def settings(self) -> dict[str, Any]:
-        return {"alpha": self.alpha, "beta": float(self.beta), **super().settings()}
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("alpha", "beta"):
+            object.__setattr__(self, name, _exponent(name, getattr(self, name)))
+
+    def _drawer(self, seed: int | None) -> Drawer:
+        return _PrioritizedDrawer(self, seed)
+
+
+class _PrioritizedDrawer(Drawer):
+    sampler: PrioritizedSampler
+    _top_weight = 0.0
 
     def update(self, keys: Ints, priorities: Floats) -> None:
         """Set priorities, or refuse them all. Evicted keys are ignored; of repeats, the last counts."""
         with np.errstate(over="ignore", invalid="ignore"):
-            weights = priorities**self.alpha * (priorities > 0)
+            weights = priorities**self.sampler.alpha * (priorities > 0)
         valid = (priorities >= 0) & (priorities < math.inf) & (weights < _MAX_WEIGHT)
         if not valid.all():
             bad = valid.argmin()
@@ -62,10 +63,11 @@ class PrioritizedSampler(Sampler):
         self._top_weight = float(weights.max(initial=self._top_weight))
         self._set_weights(keys, weights)
 
-    def importance(self, pick: Pick) -> NDArray[np.float32]:
+    def importance(self, pick: Pick, beta: float | None) -> NDArray[np.float32]:
         """``(N * p) ** -beta``, divided by the largest that any eligible row has."""
+        beta = self.sampler.beta if beta is None else _exponent("beta", beta)
         ratios: Floats = self._least[1] / self._slots["weight"][pick.keys & self._mask]
-        return (ratios**self.beta).astype(np.float32)
+        return (ratios**beta).astype(np.float32)
 
     def state(self) -> State:
         values, arrays = super().state()
@@ -73,10 +75,7 @@ class PrioritizedSampler(Sampler):
 
     def load_state(self, shelf: Shelf, state: State) -> None:
         super().load_state(shelf, state)
-        self._top_weight, self.beta = state.values["top_weight"], state.values["settings"]["beta"]
-
-    def _fixed(self, settings: dict[str, Any]) -> dict[str, Any]:
-        return {**settings, "beta": None}
+        self._top_weight = state.values["top_weight"]
 
     def _admit(self, shelf: Shelf, keys: Ints) -> None:
         self._set_weights(keys, self._top_weight or 1.0)
@@ -90,3 +89,9 @@ class PrioritizedSampler(Sampler):
 
         super()._assign(slots, weights)
         assign(self._least, slots, np.where(weights > 0, weights, math.inf), True)
+
+
+def _exponent(name: str, value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+    return float(value)

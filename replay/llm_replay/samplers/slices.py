@@ -1,6 +1,7 @@
 """Slices: a few consecutive steps of an episode."""
 
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -8,15 +9,16 @@ import torch
 from llm_data.kernels.ragged import gather_spans, offsets_of, positions, row_index
 from llm_data.record.fields import RAGGED
 from llm_data.record.trajectories import Trajectories
-from llm_replay.arguments import whole_number
+from llm_replay.arguments import check_fields
 from llm_replay.encoding.index import Ints
 from llm_replay.encoding.layout import HAS_POLICY_TOKENS
-from llm_replay.encoding.schema import Batch, Name, Schema
+from llm_replay.encoding.schema import Batch, Schema
 from llm_replay.encoding.shelf import Shelf
-from llm_replay.samplers.base import Pick, Sampler
-from llm_replay.storages.base import Storage
+from llm_replay.samplers.base import Drawer, Pick, Sampler
+from llm_replay.storages.table import Table
 
 
+@dataclass(frozen=True)
 class SliceSampler(Sampler):
     """Draws ``steps`` consecutive steps, with replacement: an episode's last, or from a random place.
 
@@ -36,65 +38,66 @@ class SliceSampler(Sampler):
         max_uses: draw each row of Trajectories, or each slice of TensorDicts, at most this many times.
     """
 
+    steps: int
+    _: KW_ONLY
+    where: Literal["random", "last"] = "random"
+    episode_key: str | tuple[str, ...] = "episode"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_fields(self, steps=1)
+        if self.where not in ("random", "last"):
+            raise ValueError(f'where must be "random" or "last", not {self.where!r}')
+
+    def _drawer(self, seed: int | None) -> Drawer:
+        return _SliceDrawer(self, seed)
+
+
+class _SliceDrawer(Drawer):
+    sampler: SliceSampler
     _unit = "slice"
-
-    def __init__(
-        self,
-        steps: int,
-        where: Literal["random", "last"] = "random",
-        *,
-        episode_key: Name = "episode",
-        max_lag: int | None = None,
-        max_uses: int | None = None,
-    ) -> None:
-        if where not in ("random", "last"):
-            raise ValueError(f'where must be "random" or "last", not {where!r}')
-        super().__init__(max_lag=max_lag, max_uses=max_uses)
-        self.steps, self.where, self.episode_key = whole_number("steps", steps) or 1, where, episode_key
-        self._in_rows = False
-
-    def settings(self) -> dict[str, Any]:
-        key = self.episode_key if isinstance(self.episode_key, str) else list(self.episode_key)
-        return {"steps": self.steps, "where": self.where, "episode_key": key, **super().settings()}
+    _in_rows = False
+    """Whether a step is a row, as in TensorDicts."""
 
     def check_schema(self, schema: Schema) -> None:
-        if not schema.has_tokens and all(column.name != self.episode_key for column in schema.columns):
-            names = [column.name for column in schema.columns]
-            raise ValueError(
-                f"{self.episode_key!r} is not among the fields {names}. Set SliceSampler's episode_key."
-            )
+        key, names = self.sampler.episode_key, [column.name for column in schema.columns]
+        if not schema.has_tokens and key not in names:
+            raise ValueError(f"{key!r} is not among the fields {names}. Set SliceSampler's episode_key.")
 
     def sync(self, shelf: Shelf) -> None:
         self._in_rows = shelf.schema is not None and not shelf.schema.has_tokens
         super().sync(shelf)
 
-    def read(self, storage: Storage, pick: Pick) -> Batch:
-        batch = storage.read(pick.keys)
+    def read(self, table: Table, pick: Pick) -> Batch:
+        batch = table.read(pick.keys)
         if self._in_rows:
             return batch
+        if self.sampler.where == "last":
+            return _narrow(batch, self.sampler.steps, None)
         fractions = np.random.default_rng(pick.after.random % 2**64).random(len(batch))
-        return _narrow(batch, self.steps, torch.from_numpy(fractions) if self.where == "random" else None)
+        return _narrow(batch, self.sampler.steps, torch.from_numpy(fractions))
 
     @property
     def _span(self) -> int:
-        return self.steps if self._in_rows else 1
+        return self.sampler.steps if self._in_rows else 1
 
     def _expand(self, draws: Ints) -> Ints:
-        return draws[:, None] + np.arange(self.steps) if self._in_rows else draws
+        return draws[:, None] + np.arange(self.sampler.steps) if self._in_rows else draws
 
     def _admit(self, shelf: Shelf, keys: Ints) -> None:
         index = shelf.index
         if not self._in_rows:
             self._set_weights(keys, (index.entries["flags"][keys - index.head] & HAS_POLICY_TOKENS) > 0)
             return
+        assert shelf.schema is not None
+        self.check_schema(shelf.schema)  # Another buffer or process may have made the first write.
+        steps, episode_key = self.sampler.steps, self.sampler.episode_key
         # New rows can complete the slices that start just before them, or carry their episode on.
-        keys = np.arange(max(index.head, keys[0] - self.steps), index.tail)
-        names = shelf.read(keys, [self.episode_key])[self.episode_key].reshape(len(keys), -1)
+        keys = np.arange(max(index.head, keys[0] - steps), index.tail)
+        names = shelf.read(keys, [episode_key])[episode_key].reshape(len(keys), -1)
         ends = np.append(np.flatnonzero((names[1:] != names[:-1]).any(1).cpu().numpy()) + 1, len(keys))
         steps_left = np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(len(keys))
-        self._set_weights(
-            keys, steps_left == self.steps if self.where == "last" else steps_left >= self.steps
-        )
+        self._set_weights(keys, steps_left == steps if self.sampler.where == "last" else steps_left >= steps)
 
 
 def _narrow(batch: Trajectories, steps: int, fractions: torch.Tensor | None) -> Trajectories:

@@ -1,5 +1,6 @@
 """Samplers that favour no row or group."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -7,25 +8,46 @@ import numpy as np
 from llm_replay.encoding.index import Ints
 from llm_replay.encoding.layout import REWARDS_DIFFER, STARTS_GROUP
 from llm_replay.encoding.shelf import Shelf
-from llm_replay.samplers.base import Request, Sampler
+from llm_replay.samplers.base import Drawer, Request, Sampler
 
 
+@dataclass(frozen=True, kw_only=True)
 class UniformSampler(Sampler):
-    """Draws rows with replacement, each as likely as any other. It takes ``max_lag`` and ``max_uses``."""
+    """Draws rows with replacement, each as likely as any other.
 
+    Args:
+        max_lag: draw only from groups whose oldest policy token is at most this many versions old.
+        max_uses: draw each row at most this many times.
+    """
+
+    def _drawer(self, seed: int | None) -> Drawer:
+        return _UniformDrawer(self, seed)
+
+
+class _UniformDrawer(Drawer):
     @property
     def _has_weights(self) -> bool:
-        return self.max_lag is not None or self.max_uses is not None
+        return self._max_lag is not None or self._max_uses is not None
 
 
+@dataclass(frozen=True, kw_only=True)
 class EpochSampler(Sampler):
     """Draws rows without replacement: each eligible row once, in a random order, and then all again.
 
     The last batch of an epoch may be short. Rows that arrive during an epoch join it.
+
+    Args:
+        max_lag: draw only from groups whose oldest policy token is at most this many versions old.
+        max_uses: draw each row at most this many times.
     """
 
+    def _drawer(self, seed: int | None) -> Drawer:
+        return _EpochDrawer(self, seed)
+
+
+class _EpochDrawer(Drawer):
     distinct = True
-    slot_types: ClassVar[dict[str, type]] = {**Sampler.slot_types, "drawn": np.bool_}
+    slot_types: ClassVar[dict[str, type]] = {**Drawer.slot_types, "drawn": np.bool_}
 
     def start_epoch(self, request: Request) -> bool:
         self._apply_lag(request.version)
@@ -47,6 +69,7 @@ class EpochSampler(Sampler):
         self._reweigh(draws)
 
 
+@dataclass(frozen=True, kw_only=True)
 class GroupSampler(Sampler):
     """Draws whole groups, each as likely as any other, and none twice in a batch.
 
@@ -56,24 +79,23 @@ class GroupSampler(Sampler):
         skip_equal_rewards: never draw a group without two different rewards. Its advantages would all be 0.
     """
 
+    skip_equal_rewards: bool = False
+
+    def _drawer(self, seed: int | None) -> Drawer:
+        return _GroupDrawer(self, seed)
+
+
+class _GroupDrawer(Drawer):
+    sampler: GroupSampler
     distinct = True
     _unit = "group"
-
-    def __init__(
-        self, *, max_lag: int | None = None, max_uses: int | None = None, skip_equal_rewards: bool = False
-    ) -> None:
-        super().__init__(max_lag=max_lag, max_uses=max_uses)
-        self.skip_equal_rewards = skip_equal_rewards
-
-    def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "skip_equal_rewards": self.skip_equal_rewards}
 
     @property
     def _span(self) -> int:
         return 0
 
     def _admit(self, shelf: Shelf, keys: Ints) -> None:
-        flag = REWARDS_DIFFER if self.skip_equal_rewards else STARTS_GROUP
+        flag = REWARDS_DIFFER if self.sampler.skip_equal_rewards else STARTS_GROUP
         self._set_weights(keys, (shelf.index.entries["flags"][keys - shelf.index.head] & flag) > 0)
 
     def _expand(self, draws: Ints) -> Ints:

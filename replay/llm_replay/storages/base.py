@@ -1,147 +1,33 @@
-"""What every storage does: fix the schema, keep groups whole, and evict the oldest."""
+"""What users see of a storage. Its rows are in a ``Table``, which only buffers use."""
 
-import threading
-from collections.abc import Callable
-from functools import cached_property
-from pathlib import Path
-
-import numpy as np
 import torch
 
-from llm_data.record.trajectories import Trajectories
-from llm_replay.arguments import whole_number
-from llm_replay.disk import checkpoint
-from llm_replay.disk.checkpoint import State
-from llm_replay.disk.manifest import Body
-from llm_replay.disk.reader import StoreReader
-from llm_replay.encoding.encode import Chunk
-from llm_replay.encoding.groups import encode_groups, group_sizes, group_starts
-from llm_replay.encoding.index import Index, Ints
-from llm_replay.encoding.layout import PER_ROW
-from llm_replay.encoding.schema import Batch, Schema, Tensors, flatten
-from llm_replay.encoding.shelf import Shelf
-
-CPU = torch.device("cpu")
+from llm_replay.storages.table import Table
 
 
 class Storage:
-    """Rows in the compact encoding, within a capacity. A ``ReplayBuffer`` makes it safe across threads."""
+    """Where a ``ReplayBuffer`` keeps its rows. ``len`` gives their number."""
 
-    shelf: Shelf
-    device = CPU
-    is_closed = False
+    def __init__(self, table: Table) -> None:
+        self._table = table
 
-    def __init__(self, max_size: int | None, max_tokens: int | None) -> None:
-        if max_size is None and max_tokens is None:
-            raise ValueError("A storage needs a capacity: max_size in rows, max_tokens, or both")
-        self.max_size = whole_number("max_size", max_size)
-        self.max_tokens = whole_number("max_tokens", max_tokens)
+    @property
+    def max_size(self) -> int | None:
+        """The capacity in rows, or None if only tokens are counted."""
+        return self._table.capacity.max_size
 
-    @cached_property
-    def lock(self) -> threading.Condition:
-        """Held by every buffer over this storage. It is made late, so that a new storage can be pickled."""
-        return threading.Condition()
+    @property
+    def max_tokens(self) -> int | None:
+        """The capacity in tokens, or None if only rows are counted."""
+        return self._table.capacity.max_tokens
+
+    @property
+    def device(self) -> torch.device:
+        """Where batches come out."""
+        return self._table.device
 
     def __len__(self) -> int:
-        return len(self.shelf.index)
+        return len(self._table.shelf.index)
 
     def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}(rows={len(self)}, max_size={self.max_size}, max_tokens={self.max_tokens})"
-        )
-
-    def write(self, batch: Batch, version: int | None, accept: Callable[[Schema], None]) -> Ints:
-        """Add all of the batch, or none if it or ``accept`` objects to its schema. Returns its rows' keys."""
-        tensors = flatten(batch)
-        schema = self.shelf.schema or Schema.of(batch, tensors)
-        schema.check(batch, tensors)
-        accept(schema)
-        if self.max_tokens and not schema.has_tokens:
-            raise ValueError(
-                "A TensorDict has no tokens to count. Give this storage max_size, not max_tokens."
-            )
-        if not len(batch):
-            return np.arange(0)
-        chunk, places = encode_groups(schema, tensors, len(batch))
-        if version is not None:
-            chunk.entries["version"][chunk.entries["version"] < 0] = version
-            chunk = chunk._replace(newest=max(chunk.newest, version))
-        first_key = self.shelf.index.tail
-        self.shelf.append(schema, chunk, first_key, self._head_after(chunk))
-        return first_key + places
-
-    def read(self, keys: Ints) -> Batch:
-        """The live rows ``keys``, as a new batch. A TensorDict takes the shape of ``keys``."""
-        schema = self.shelf.schema
-        if schema is None:
-            return Trajectories.from_lists([], []).to(self.device)
-        return schema.build(self.shelf.read(keys.ravel()), keys.shape, self.device)
-
-    def summary(self, keys: Ints) -> Tensors:
-        schema, index = self.shelf.schema, self.shelf.index
-        names = [column.name for column in schema.columns if column.axis == PER_ROW] if schema else []
-        tensors = self.shelf.read(keys, names) if schema else {}
-        entries = index.entries[keys - index.head]
-        known = {"lengths": entries["tokens"].astype(np.int64), "version": entries["version"].copy()}
-        return {name: torch.from_numpy(values).to(self.device) for name, values in known.items()} | {
-            name: tensors[name] for name in names
-        }
-
-    def save(self, folder: Path, state: State) -> None:
-        checkpoint.save(self.shelf, Body(self.max_size, self.max_tokens), state, folder)
-
-    def load(self, source: StoreReader) -> None:
-        """Hold the checkpoint's rows in place of these, or raise and change nothing."""
-        index = source.index
-        if len(index) > (self.max_size or len(index)) or index.tokens > (self.max_tokens or index.tokens):
-            raise ValueError(
-                f"{source.folder} holds {len(index)} rows and {index.tokens} tokens, too many for {self}"
-            )
-        self._restore(source)
-
-    def refresh(self) -> None:
-        """Take in what another process has committed, if this storage reads one's store."""
-
-    def close(self) -> None:
-        self.is_closed, self.shelf = True, self._new_shelf()
-
-    def _new_shelf(self) -> Shelf:
-        raise NotImplementedError
-
-    def _restore(self, source: StoreReader) -> None:
-        shelf = self._new_shelf()
-        for first_key, chunk in source.blocks():
-            assert source.schema is not None
-            shelf.append(source.schema, chunk, first_key, source.index.head)
-        self.shelf = shelf
-
-    def _head_after(self, chunk: Chunk) -> int:
-        """The oldest key that stays once the chunk is in: the first group from which the rest fits."""
-        index, starts = self.shelf.index, group_starts(chunk.entries)
-        rows, cut = len(chunk.entries), 0  # cut counts from the oldest live row
-        if self.max_size:
-            _check_groups(group_sizes(starts, rows), self.max_size, "rows")
-            cut = max(0, len(index) + rows - self.max_size)
-        if self.max_tokens:
-            tokens = chunk.entries["tokens"].astype(np.int64)
-            _check_groups(np.add.reduceat(tokens, starts), self.max_tokens, "tokens")
-            cut = max(cut, _rows_to_drop(index, tokens, self.max_tokens))
-        while cut < len(index) and not index.group_rows[cut]:
-            cut += 1
-        if cut >= len(index):
-            cut = len(index) + int(starts[starts.searchsorted(cut - len(index))])
-        return index.head + cut
-
-
-def _rows_to_drop(index: Index, tokens: Ints, max_tokens: int) -> int:
-    excess = int(tokens.sum()) - max_tokens
-    if excess > 0:
-        return len(index) + int(tokens.cumsum().searchsorted(excess)) + 1
-    return int(index.tokens_before.searchsorted(max(int(index.tokens_before[-1]) + excess, 0)))
-
-
-def _check_groups(sizes: Ints, capacity: int, unit: str) -> None:
-    if sizes.max() > capacity:
-        raise ValueError(
-            f"A group is kept whole, and one has {sizes.max()} {unit}; the capacity is {capacity}"
-        )
+        return f"{type(self).__name__}(rows={len(self)}, {self._table.capacity})"

@@ -1,13 +1,15 @@
 """The storages that last as long as the process."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llm_replay.disk.reader import StoreReader
 from llm_replay.encoding.decode import decode
 from llm_replay.encoding.device import decode_on_device
 from llm_replay.encoding.encode import Chunk
@@ -15,6 +17,7 @@ from llm_replay.encoding.index import Ints
 from llm_replay.encoding.schema import Name, Schema, Tensors
 from llm_replay.encoding.shelf import Shelf
 from llm_replay.storages.base import Storage
+from llm_replay.storages.table import CPU, Capacity, Table
 
 
 class ListStorage(Storage):
@@ -26,11 +29,7 @@ class ListStorage(Storage):
     """
 
     def __init__(self, max_size: int | None = None, *, max_tokens: int | None = None) -> None:
-        super().__init__(max_size, max_tokens)
-        self.shelf = self._new_shelf()
-
-    def _new_shelf(self) -> Shelf:
-        return _ListShelf()
+        super().__init__(_MemoryTable(_ListShelf, Capacity.checked(max_size, max_tokens), CPU))
 
 
 class LazyTensorStorage(Storage):
@@ -49,12 +48,24 @@ class LazyTensorStorage(Storage):
         max_tokens: int | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
-        super().__init__(max_size, max_tokens)
-        self.device = torch.empty(0, device=device).device
+        capacity, device = Capacity.checked(max_size, max_tokens), torch.empty(0, device=device).device
+        super().__init__(_MemoryTable(partial(_RingShelf, device), capacity, device))
+
+
+class _MemoryTable(Table):
+    def __init__(self, new_shelf: Callable[[], Shelf], capacity: Capacity, device: torch.device) -> None:
+        super().__init__(new_shelf(), capacity, device)
+        self._new_shelf = new_shelf
+
+    def _release(self) -> None:
         self.shelf = self._new_shelf()
 
-    def _new_shelf(self) -> Shelf:
-        return RingShelf(self.device)
+    def _restore(self, source: StoreReader) -> None:
+        shelf = self._new_shelf()
+        for first_key, chunk in source.blocks():
+            assert source.schema is not None
+            shelf.append(source.schema, chunk, first_key, source.index.head)
+        self.shelf = shelf
 
 
 class _ListShelf(Shelf):
@@ -75,7 +86,7 @@ class _ListShelf(Shelf):
         return decode(self.schema, self.index.records(keys), names)
 
 
-class RingShelf(Shelf):
+class _RingShelf(Shelf):
     """Chunks lie whole in a ring of bytes, and addresses count from its start.
 
     A write never lands on a live row, not even one that it evicts, so a failure loses nothing.

@@ -13,7 +13,9 @@ from typing import Any
 
 from llm_data.auditing.checks import audit
 from llm_data.auditing.report import Finding
+from llm_data.durable import replacing
 from llm_data.record.trajectories import Trajectories
+from llm_replay.buffer import ReplayBuffer
 from llm_replay.viewer.episodes import episodes_of
 from llm_replay.viewer.sampling import choose_rows, summary_of
 from llm_replay.viewer.text import Speller, printable
@@ -29,9 +31,12 @@ class Page:
     """The viewer's page. A notebook shows it, and ``save`` writes it."""
 
     html: str = field(repr=False)
+    """The whole document, which needs no other file."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.html, encoding="utf-8")
+        """Write the page to the file ``path``, whole or not at all."""
+        with replacing(Path(path)) as draft:
+            draft.write_text(self.html, encoding="utf-8")
 
     def _repr_html_(self) -> str:
         return (
@@ -41,10 +46,10 @@ class Page:
 
 
 def view(
-    source: Any,
+    source: Trajectories | ReplayBuffer,
     tokenizer: Any = None,
-    model: Any = None,
     *,
+    model: Any = None,
     title: str = "Rollouts",
     max_episodes: int = MAX_EPISODES,
     max_tokens: int = MAX_TOKENS,
@@ -55,10 +60,12 @@ def view(
         source: ``Trajectories``, or a replay buffer that holds them.
         tokenizer: turns ids into text. Without one, the page shows ids.
         model: adds the audit's checks of log-probs, and the gap between sampler and trainer on each token.
-        max_episodes: past this, or past ``max_tokens``, the page holds a random sample of whole groups and
-            says so. The charts still cover every episode.
+        title: the page's heading.
+        max_episodes: past this many, the page holds a random sample of whole groups and says so. The charts
+            still cover every episode.
+        max_tokens: the same limit, in tokens.
     """
-    if not (isinstance(source, Trajectories) or hasattr(source, "summary")):
+    if not isinstance(source, Trajectories | ReplayBuffer):
         raise TypeError(
             f"view takes Trajectories or a replay buffer, not a {type(source).__name__}. "
             "Open a store with ReplayBuffer.open(path, readonly=True)."

@@ -54,7 +54,9 @@ def test_a_resumed_run_draws_as_an_unbroken_one(storage, sampler, tmp_path):
 
 
 def test_prefetched_batches_are_not_lost_in_a_save(tmp_path):
-    unbroken, first, second = (ReplayBuffer(ListStorage(6), EpochSampler(), 0, prefetch=2) for _ in range(3))
+    unbroken, first, second = (
+        ReplayBuffer(ListStorage(6), EpochSampler(), seed=0, prefetch=2) for _ in range(3)
+    )
     unbroken.extend(steps(range(6)))
     first.extend(steps(range(6)))
     drawn = [first.sample(1)]
@@ -76,7 +78,9 @@ def test_the_version_survives_a_load_and_an_open(tmp_path):
 
 
 def test_the_limiters_count_is_saved(tmp_path):
-    first, second = (ReplayBuffer(ListStorage(9), limiter=RateLimiter(1)) for _ in range(2))
+    first, second = (
+        ReplayBuffer(ListStorage(9), limiter=RateLimiter(samples_per_insert=1)) for _ in range(2)
+    )
     first.extend(steps(range(4)))
     first.sample(3)
     first.save(tmp_path)

@@ -35,7 +35,7 @@ def batches():
 
 def assert_whole(buffer, batches):
     """The rows are those of the last whole writes, by key. Returns how many writes there were."""
-    writes, rest = divmod(buffer.storage.shelf.index.tail, STEP)
+    writes, rest = divmod(buffer.storage._table.shelf.index.tail, STEP)
     assert rest == 0
     recent = range(max(0, writes - CAPACITY // STEP), writes)
     assert buffer[:] == torch.cat([batches[write % len(batches)] for write in recent])
@@ -52,7 +52,7 @@ def write_forever(folder, batches, storage, acknowledged):
     )
     if storage is ListStorage:
         buffer.load(folder / "saved")
-    for write in itertools.count(buffer.storage.shelf.index.tail // STEP):
+    for write in itertools.count(buffer.storage._table.shelf.index.tail // STEP):
         buffer.extend(batches[write % len(batches)])
         acknowledged[0] = write + 1
         if write % 16 == 0:
@@ -103,7 +103,7 @@ def test_a_kill_loses_no_acknowledged_row_and_tears_none(folder, batches, storag
 def test_readers_see_whole_commits_of_a_writer_in_another_process(folder, batches):
     with (
         running_writer(folder, batches, LazyMemmapStorage),
-        ReplayBuffer.open(folder / "store", True) as follower,
+        ReplayBuffer.open(folder / "store", readonly=True) as follower,
     ):
         with pytest.raises(StoreLocked):
             ReplayBuffer.open(folder / "store")

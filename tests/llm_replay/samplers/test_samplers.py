@@ -29,7 +29,7 @@ SAMPLERS = [
 
 
 def holding(sampler, *batches, size=100, seed=0, **options):
-    buffer = ReplayBuffer(LazyTensorStorage(size), sampler, seed, **options)
+    buffer = ReplayBuffer(LazyTensorStorage(size), sampler, seed=seed, **options)
     for batch in batches:
         buffer.extend(batch)
     return buffer
@@ -68,7 +68,7 @@ def test_an_epoch_takes_in_new_rows_and_drops_evicted_ones():
 
 def test_groups_are_as_likely_whatever_their_size():
     buffer = holding(GroupSampler(), numbered([0, 4, 5, 8, 9, 10, 11, 12]))
-    pairs = [tuple(dict.fromkeys(buffer.sample(groups=2).rows.group_id.tolist())) for _ in range(1500)]
+    pairs = [tuple(dict.fromkeys(buffer.sample(2).rows.group_id.tolist())) for _ in range(1500)]
     assert_follows(pairs, dict.fromkeys(itertools.permutations(range(4), 2), 1))
 
 
@@ -90,6 +90,15 @@ def test_priorities_give_the_distribution_and_the_weights():
     unscaled = {key: (6 * weight / sum(weights.values())) ** -0.5 for key, weight in weights.items()}
     expected = [unscaled[key] / max(unscaled.values()) for key in keys.tolist()]
     np.testing.assert_allclose(importance, expected, rtol=1e-6)
+
+
+def test_a_draw_may_anneal_beta():
+    buffer = holding(PrioritizedSampler(alpha=1, beta=0.5, max_uses=1), steps(range(2)))
+    buffer.update_priorities([0, 1], [1, 4])
+    with pytest.raises(ValueError, match="beta must be"):
+        buffer.draw(2, beta=math.nan)
+    _, keys, weights = buffer.draw(2, beta=1)
+    assert dict(zip(keys.tolist(), weights.tolist(), strict=True)) == {0: 1, 1: 0.25}
 
 
 def test_a_new_row_gets_the_top_priority_once_raised_to_alpha():
@@ -127,7 +136,7 @@ def test_an_update_for_an_evicted_row_touches_no_other():
 @pytest.mark.parametrize(("where", "starts"), [("random", [1, 2, 7, 8, 9]), ("last", [2, 9])])
 def test_slices_of_tensordicts_stay_within_episodes_across_writes(where, starts):
     rows = steps(range(12), episode=torch.tensor([0] * 5 + [1] * 2 + [0] * 5))
-    buffer = holding(SliceSampler(3, where), rows[:4], rows[4:10], rows[10:], size=11)
+    buffer = holding(SliceSampler(3, where=where), rows[:4], rows[4:10], rows[10:], size=11)
     batch = buffer.sample(3000)
     assert batch.batch_size == (3000, 3)
     assert (batch["number"].diff() == 1).all()
@@ -142,13 +151,20 @@ def test_slices_need_the_episode_key_before_anything_is_written():
     assert len(buffer) == 0
 
 
+def test_slices_need_the_episode_key_in_what_another_buffer_wrote():
+    buffer = holding(SliceSampler(2))
+    ReplayBuffer(buffer.storage).extend(steps(range(3)))
+    with pytest.raises(ValueError, match="episode_key"):
+        buffer.sample(1)
+
+
 @pytest.mark.parametrize("where", ["random", "last"])
 def test_a_slice_of_trajectories_keeps_its_prefix_and_narrows_the_mask(where):
     masks = [[0, 1, 1, 0, 1, 0, 1, 1, 0, 1, 0], [0, 0, 0], [0, 1, 0]]
     ids = [list(range(11)), [20, 21, 22], [30, 31, 32]]
     batch = Trajectories.from_lists(ids, masks, [[-1.0 * bit for bit in mask] for mask in masks])
     batch.tokens.extra["copy"] = batch.tokens.ids.clone()
-    sample = holding(SliceSampler(2, where), batch).sample(1200)
+    sample = holding(SliceSampler(2, where=where), batch).sample(1200)
     sample.validate()
     assert torch.equal(sample.tokens.extra["copy"], sample.tokens.ids)
     lists = sample.to_lists()
@@ -223,10 +239,11 @@ def test_seeds():
     [
         (lambda buffer: buffer.sample(), "batch_size"),
         (lambda buffer: buffer.sample(0), "n must be"),
-        (lambda buffer: buffer.sample(groups=1), "GroupSampler"),
+        (lambda buffer: buffer.draw(1, beta=0.5), "beta needs a PrioritizedSampler"),
         (lambda buffer: buffer.sample(tokens=9), "no tokens"),
         (lambda buffer: buffer.update_priorities([0], [1]), "PrioritizedSampler"),
-        (lambda buffer: ReplayBuffer(LazyTensorStorage(1), buffer.sampler), "another buffer"),
+        (lambda buffer: SliceSampler(None), "steps must be"),
+        (lambda buffer: PrioritizedSampler(alpha=-1), "alpha must be"),
         (lambda buffer: ReplayBuffer(LazyTensorStorage(1), GroupSampler), "takes a storage"),
         (lambda buffer: buffer[0.5], "integers"),
     ],
