@@ -8,11 +8,13 @@ from llm_data.chat.transcript import Transcript
 from llm_data.files.chats import ChatFileError, read_chats
 from llm_data.files.forms import Chat
 from llm_data.objectives.baselines import group_advantages, whiten
-from llm_data.objectives.estimators import discounted_returns, gae, td_returns, token_rewards
+from llm_data.objectives.estimators import discounted_returns, gae, td_returns
 from llm_data.objectives.kl import AdaptiveKL, kl_estimate, kl_rewards
+from llm_data.objectives.loss import Loss, mean_metrics
 from llm_data.objectives.pairs import dpo_loss, reward_model_loss
 from llm_data.objectives.policy import policy_loss
-from llm_data.objectives.reductions import Loss, mean_metrics, reduce_loss
+from llm_data.objectives.reductions import reduce_loss
+from llm_data.objectives.rewards import token_rewards
 from llm_data.objectives.supervised import sft_loss, value_loss
 from llm_data.objectives.windows import Windows
 from llm_data.record.fields import Finish, Role

@@ -1,10 +1,13 @@
 """Checks of what users pass in, so that a wrong type is named where it enters."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 _NUMBER = (float, int, Tensor, np.number)
 
@@ -20,6 +23,15 @@ def require_numbers(**values: object) -> None:
         require_type(name, value, _NUMBER, "a number")
 
 
+def list_of(name: str, values: Iterable[T], kind: type[T]) -> list[T]:
+    """``values`` as a list, once each is sure to be a ``kind``."""
+    require_type(name, values, Iterable, f"a list of {kind.__name__}")
+    listed = list(values)
+    for index, value in enumerate(listed):
+        require_type(f"{name}[{index}]", value, kind, kind.__name__)
+    return listed
+
+
 def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
     """A tensor as it is, or a list or an array of numbers as a new one on ``device``."""
     if isinstance(value, Tensor):
@@ -33,9 +45,25 @@ def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tens
     return tensor.to(device, torch.get_default_dtype() if from_floats else None)
 
 
-def flat(name: str, value: Any, length: int, unit: str, device: torch.device | None = None) -> Tensor:
-    """``as_tensor``, with one value a ``unit``. Any other shape would broadcast in silence."""
-    tensor = as_tensor(name, value, device)
-    if tensor.shape != (length,):
-        raise ValueError(f"{name} must hold one value a {unit}, shape [{length}]; got {list(tensor.shape)}")
+def one_each(name: str, value: Any, like: Tensor, unit: str = "token", *, trailing: bool = False) -> Tensor:
+    """``as_tensor``, as long as the flat tensor ``like``. Any other shape would broadcast in silence.
+
+    With ``trailing``, each of its entries may have dimensions of its own.
+    """
+    tensor = as_tensor(name, value, like.device)
+    if (tensor.shape[:1] if trailing else tensor.shape) != like.shape:
+        wanted = f"[{len(like)}{', ...' if trailing else ''}]"
+        raise ValueError(f"{name} must hold one value a {unit}, shape {wanted}; got {list(tensor.shape)}")
     return tensor
+
+
+def as_offsets(value: Any, total: int) -> Tensor:
+    """Offsets into ``total`` values. Those on a GPU are left unread, which would wait for it."""
+    offsets = as_tensor("offsets", value)
+    if offsets.ndim != 1 or not offsets.numel() or offsets.is_floating_point():
+        raise ValueError(f"offsets must be B + 1 integers; got {offsets.dtype} {list(offsets.shape)}")
+    if offsets.is_cpu:
+        bounds = offsets.tolist()  # for a batch's few rows, quicker than any tensor op
+        if bounds[0] != 0 or bounds[-1] != total or bounds != sorted(bounds):
+            raise ValueError(f"offsets must rise from 0 to the {total} values; got {offsets.numpy()}")
+    return offsets if offsets.dtype == torch.int64 else offsets.long()

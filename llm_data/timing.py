@@ -14,40 +14,31 @@ import os
 import threading
 import time
 from collections import defaultdict, deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
+
+from llm_data.arguments import require_numbers, require_type
+from llm_data.durable import replacing
+from llm_data.timing_report import Pass, StageTotals, chrome_trace, flat_numbers, table
 
 UNACCOUNTED = "unaccounted"
 
 _timers: list["StageTimer"] = []
 
 
-@dataclass(slots=True)
-class StageTotals:
-    """One line of the table."""
-
-    seconds: float = 0.0
-    """The trainer's time that is charged to the stage."""
-    busy: float = 0.0
-    """Seconds in which anyone was in the stage. Overlapping calls count once."""
-    tokens: int = 0
-    calls: int = 0
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.tokens / self.busy if self.busy else 0.0
-
-
 class Span:
-    """One pass through a stage. Set ``tokens`` inside the block when the count is known only then."""
+    """One pass through a stage, as a context manager."""
 
-    __slots__ = ("_begun", "is_wait", "name", "tokens")
+    __slots__ = ("_awaited", "_begun", "_name", "tokens")
 
-    def __init__(self, name: str, tokens: int, is_wait: bool) -> None:
-        self.name, self.tokens, self.is_wait = name, tokens, is_wait
+    tokens: int
+    """The tokens that it works on. Set this inside the block when the count is known only then."""
+
+    def __init__(self, name: str, tokens: int, awaited: str | None) -> None:
+        self._name, self.tokens, self._awaited = name, tokens, awaited
 
     def __enter__(self) -> Self:
         self._begun = [(timer, timer._open(self)) for timer in tuple(_timers)] if _timers else ()
@@ -58,14 +49,19 @@ class Span:
             timer._close(self, start)
 
 
-def stage(name: str, tokens: int = 0) -> Span:
-    """Mark a block as work, in any thread or task. With no active timer it records nothing."""
-    return Span(name, tokens, is_wait=False)
+def stage(name: str, *, tokens: int = 0) -> Span:
+    """Mark a ``with`` block as the stage ``name``, which works on that many ``tokens``.
+
+    It works in any thread or task, and records nothing while no timer runs.
+    """
+    require_type("name", name, str, "a string")
+    require_numbers(tokens=tokens)
+    return Span(name, tokens, None)
 
 
 def waiting(who: str, on: str) -> Span:
     """Mark a block in which ``who`` can do nothing until ``on`` is ready."""
-    return Span(f"{who} waits for {on}", 0, is_wait=True)
+    return Span(f"{who} waits for {on}", 0, on)
 
 
 def _caller() -> tuple[int, object]:
@@ -83,18 +79,21 @@ def _drain_device() -> None:
 class StageTimer:
     """Adds up the stages that run inside ``with timer:``. Entering it again adds to the totals.
 
+    ``print(timer)`` shows the table.
+
     Args:
-        max_spans: how many of the latest spans the Chrome trace keeps. Totals cover every span.
+        max_spans: How many of the latest spans the Chrome trace keeps. Totals cover every span.
     """
 
-    def __init__(self, max_spans: int = 100_000) -> None:
+    def __init__(self, *, max_spans: int = 100_000) -> None:
+        require_type("max_spans", max_spans, int, "an integer")
         self._lock = threading.Lock()
         self._totals: defaultdict[str, StageTotals] = defaultdict(StageTotals)
-        self._spans: deque[tuple[Span, float, float, bool]] = deque(maxlen=max_spans)
+        self._passes: deque[Pass] = deque(maxlen=max_spans)
         self._trainer: tuple[int, object] | None = None
         self._trainer_stack: list[Span] = []
         self._open_spans: dict[str, int] = {}
-        self._waits: set[str] = set()
+        self._waits: dict[str, str] = {}
         self._charged_until = 0.0
 
     def __enter__(self) -> Self:
@@ -118,7 +117,7 @@ class StageTimer:
         with self._lock:
             self._charge()
             self._totals.clear()
-            self._spans.clear()
+            self._passes.clear()
 
     def totals(self) -> dict[str, StageTotals]:
         """Every stage, wait and "unaccounted", costliest first."""
@@ -128,53 +127,19 @@ class StageTimer:
         lines.setdefault(UNACCOUNTED, StageTotals())
         return dict(sorted(lines.items(), key=lambda item: -item[1].seconds))
 
-    def to_dict(self, prefix: str = "time/") -> dict[str, float]:
-        """Flat numbers for any logger, such as ``time/generate/seconds``."""
-        lines = self.totals()
-        total = sum(line.seconds for line in lines.values())
-        flat = {f"{prefix}total/seconds": total}
-        for name, line in lines.items():
-            key = prefix + name.replace(" ", "_")
-            flat[f"{key}/seconds"] = line.seconds
-            flat[f"{key}/share"] = line.seconds / total if total else 0.0
-            flat[f"{key}/busy"] = line.busy
-            if line.tokens:
-                flat[f"{key}/tokens_per_second"] = line.tokens_per_second
-        return flat
+    def to_dict(self, *, prefix: str = "time/") -> dict[str, float]:
+        """Flat numbers for any logger, with keys that start with ``prefix``, as ``time/generate/seconds``."""
+        return flat_numbers(self.totals(), prefix)
 
     def __str__(self) -> str:
-        """The stages as text, and below them who waited for whom."""
-        lines = self.totals()
-        total = sum(line.seconds for line in lines.values())
-        width = max(map(len, lines))
-        text = [f"{'stage':<{width}}  seconds   share     busy   tokens/s"]
-        for name, line in lines.items():
-            if name in self._waits and not line.seconds:
-                continue
-            busy = f"{line.busy:.2f}" if line.busy else ""
-            rate = f"{line.tokens_per_second:,.0f}" if line.tokens else ""
-            share = line.seconds / total if total else 0.0
-            label = f"{name.split(' waits for ')[1]} (other)" if name in self._waits else name
-            text.append(f"{label:<{width}} {line.seconds:8.2f} {share:7.1%} {busy:>8} {rate:>10}".rstrip())
-        text.append(f"{'total':<{width}} {total:8.2f}")
-        text += [f"{name}: {line.busy:.2f} s" for name, line in lines.items() if name in self._waits]
-        return "\n".join(text)
+        return table(self.totals(), self._waits)
 
     def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write the spans for Perfetto or ``chrome://tracing``."""
+        """Write the spans to a JSON file at ``path``, for Perfetto or ``chrome://tracing``."""
         with self._lock:
-            spans = list(self._spans)
-        events: list[dict[str, Any]] = []
-        for index, (span, start, stop, on_trainer) in enumerate(spans):
-            event = {"name": span.name, "pid": 0, "tid": 0, "ts": start * 1e6}
-            event["args"] = {"tokens": span.tokens}
-            if on_trainer:
-                events.append(event | {"ph": "X", "dur": (stop - start) * 1e6})
-            else:  # Episodes overlap without nesting, which only async events may do.
-                event |= {"cat": "background", "id": index}
-                events += [event | {"ph": "b"}, event | {"ph": "e", "ts": stop * 1e6}]
-        events.append({"name": "thread_name", "ph": "M", "pid": 0, "tid": 0, "args": {"name": "trainer"}})
-        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+            passes = list(self._passes)
+        with replacing(Path(path)) as draft:
+            draft.write_text(json.dumps(chrome_trace(passes)), encoding="utf-8")
 
     def _open(self, span: Span) -> float:
         on_trainer = _caller() == self._trainer
@@ -182,9 +147,9 @@ class StageTimer:
             _drain_device()
         with self._lock:
             start = self._charge()
-            self._open_spans[span.name] = self._open_spans.get(span.name, 0) + 1
-            if span.is_wait:
-                self._waits.add(span.name)
+            self._open_spans[span._name] = self._open_spans.get(span._name, 0) + 1
+            if span._awaited is not None:
+                self._waits[span._name] = span._awaited
             if on_trainer:
                 self._trainer_stack.append(span)
         return start
@@ -195,15 +160,16 @@ class StageTimer:
             _drain_device()
         with self._lock:
             stop = self._charge()
-            self._open_spans[span.name] -= 1
-            if not self._open_spans[span.name]:
-                del self._open_spans[span.name]
+            self._open_spans[span._name] -= 1
+            if not self._open_spans[span._name]:
+                del self._open_spans[span._name]
             if on_trainer:
                 self._trainer_stack.remove(span)
             if self._trainer is not None:
-                self._spans.append((span, start, stop, on_trainer))
-                self._totals[span.name].tokens += span.tokens
-                self._totals[span.name].calls += 1
+                tokens = int(span.tokens)  # often a mask's sum, which no logger or JSON would take
+                self._passes.append(Pass(span._name, tokens, start, stop, on_trainer))
+                self._totals[span._name].tokens += tokens
+                self._totals[span._name].calls += 1
 
     def _charge(self) -> float:
         """Share out the time since the last call, and return the present."""
@@ -222,8 +188,8 @@ class StageTimer:
         if not self._trainer_stack:
             return [UNACCOUNTED]
         innermost = self._trainer_stack[-1]
-        if not innermost.is_wait:
-            return [innermost.name]
-        own = [span.name for span in self._trainer_stack]
+        if innermost._awaited is None:
+            return [innermost._name]
+        own = [span._name for span in self._trainer_stack]
         others = [n for n, count in self._open_spans.items() if count > own.count(n) and n not in self._waits]
-        return others or [innermost.name]
+        return others or [innermost._name]

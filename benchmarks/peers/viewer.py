@@ -26,7 +26,9 @@ def episodes(version):
     mask = (torch.arange(PROMPT + REPLY) >= PROMPT).repeat(ROWS)
     rows = {"group_id": version * ROWS + torch.arange(ROWS) // 8, "group_size": 8, "reward": torch.rand(ROWS)}
     offsets = torch.arange(ROWS + 1) * (PROMPT + REPLY)
-    return Trajectories.from_flat(ids, offsets, mask, -torch.rand(len(ids)) * mask, version, rows=rows)
+    return Trajectories.from_flat(
+        ids, offsets, mask, -torch.rand(len(ids)) * mask, version=version, rows=rows
+    )
 
 
 def run():

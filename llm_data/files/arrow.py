@@ -168,7 +168,7 @@ def _completed(columns: Columns) -> Columns:
         columns["offsets"],
         tokens["mask"],
         tokens.get("log_probs"),
-        tokens.get("version"),
+        version=tokens.get("version"),
         rows=parts["rows"],
         turns=parts["turns"] or None,
         turn_offsets=columns.get("turn_offsets"),

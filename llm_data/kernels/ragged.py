@@ -15,6 +15,10 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return offsets
 
 
+def longest(lengths: Tensor) -> int:
+    return int(lengths.max()) if len(lengths) else 0
+
+
 def row_index(offsets: Tensor, total: int) -> Tensor:
     """[total]: the row that each value belongs to."""
     if offsets.is_cpu and not torch.compiler.is_compiling():  # NumPy's repeat is several times as fast

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from llm_data.arguments import as_tensor, one_each, require_numbers
+from llm_data.precision import widened
 from llm_data.record.grouping import is_leader, leaders, set_max, set_sum
-from llm_data.record.refusals import refuse_rows, require_length
-from llm_data.record.trajectories import Trajectories
+from llm_data.record.refusals import refuse_rows
+from llm_data.record.trajectories import Trajectories, require_batch
 
 
 def group_advantages(
@@ -22,11 +24,14 @@ def group_advantages(
     gets 0, as does every episode of a group whose rewards are all equal.
 
     Args:
-        scale: divide by the group's sample standard deviation plus ``eps``, as GRPO does. Dr. GRPO does not.
-        leave_one_out: take the mean over the group's other episodes, as RLOO does (with ``scale=False``).
-        partial: accept a group with fewer episodes than it was collected with.
+        batch: Whole groups.
+        scale: Divide by the group's sample standard deviation plus ``eps``, as GRPO does. Dr. GRPO does not.
+        leave_one_out: Take the mean over the group's other episodes, as RLOO does (with ``scale=False``).
+        partial: Accept a group with fewer episodes than it was collected with.
+        eps: Keeps a tiny deviation from making a huge advantage.
     """
-    rows = batch.rows
+    require_numbers(eps=eps)
+    rows = require_batch(batch).rows
     reward, episode, group = rows.reward.float(), leaders(rows.episode_id), leaders(rows.group_id)
     scored, first = ~reward.isnan(), is_leader(episode)
     refuse_rows(reward.isinf(), "the reward is infinite. Use NaN or None for an episode with no score.")
@@ -53,18 +58,21 @@ def group_advantages(
     return torch.where(deviation > 0, advantage / (deviation + eps), 0.0)
 
 
-def whiten(values: Tensor, mask: Tensor | None = None, *, centre: bool = True, eps: float = 1e-8) -> Tensor:
+def whiten(values: Tensor, mask: Tensor | None = None, *, center: bool = True, eps: float = 1e-8) -> Tensor:
     """Flat ``values`` with mean 0 and sample variance 1 over ``mask``, and 0 off it.
 
-    Whiten a whole batch, before it is cut. ``centre=False`` scales about the mean and keeps it.
+    Whiten a whole batch, before it is cut. ``center=False`` scales about the mean and keeps it. ``eps`` is
+    added to the variance.
     """
-    values = values.to(torch.promote_types(values.dtype, torch.float32))
-    mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask.bool()
-    require_length("values", values, mask.shape[0], "entry of the mask")
+    require_numbers(eps=eps)
+    values = widened(as_tensor("values", values))
+    if values.ndim != 1:
+        raise ValueError(f"values must be flat, shape [T]; got {list(values.shape)}")
+    mask = (torch.ones_like(values) if mask is None else one_each("mask", mask, values)).bool()
     count = mask.sum()
     mean = torch.where(mask, values, 0.0).sum() / count.clamp(min=1)
     centred = torch.where(mask, values - mean, 0.0)
     # Take out what the mean was rounded by, which for equal values would be all that is scaled up.
     centred = torch.where(mask, centred - centred.sum() / count.clamp(min=1), 0.0)
     white = centred * (centred.square().sum() / (count - 1).clamp(min=1) + eps).rsqrt()
-    return white if centre else torch.where(mask, white + mean, 0.0)
+    return white if center else torch.where(mask, white + mean, 0.0)

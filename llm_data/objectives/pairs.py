@@ -6,27 +6,35 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from llm_data.objectives.kl import missing_reference, reference
-from llm_data.objectives.reductions import Loss, Trained, share
+from llm_data.arguments import one_each, require_numbers
+from llm_data.objectives.loss import Loss
+from llm_data.objectives.reductions import share
 from llm_data.objectives.totals import Totals, totals_of
+from llm_data.objectives.trained import Trained, as_scores
+from llm_data.precision import widened
 from llm_data.record.grouping import drawn_episodes, drawn_groups, is_leader, set_max, set_sum, token_rows
-from llm_data.record.refusals import refuse_rows, require_length
-from llm_data.record.trajectories import Trajectories
+from llm_data.record.refusals import refuse_rows
+from llm_data.record.trajectories import Trajectories, require_batch
 from llm_data.scoring.scores import Scores
 
 
-def dpo_loss(scores: Scores, batch: Trajectories, *, beta: float = 0.1, label_smoothing: float = 0.0) -> Loss:
+def dpo_loss(
+    scores: Scores | Tensor, batch: Trajectories, *, beta: float = 0.1, label_smoothing: float = 0.0
+) -> Loss:
     """Direct preference optimisation (Rafailov et al. 2023), as a mean over pairs.
 
-    The reference is ``scores.ref_log_probs``, or else ``tokens.extra["ref_log_probs"]``. ``label_smoothing``
-    is the chance that a pair is labelled the wrong way round.
+    Args:
+        scores: From ``score``, or just the [T] log-probs. The reference is ``scores.ref_log_probs``, or else
+            ``tokens.extra["ref_log_probs"]``.
+        batch: Groups of two episodes, of which the one with the higher reward is chosen.
+        beta: How strongly the policy is held to the reference.
+        label_smoothing: The chance that a pair is labelled the wrong way round.
     """
+    require_numbers(beta=beta, label_smoothing=label_smoothing)
     if not (beta > 0 and 0 <= label_smoothing <= 0.5):
         raise ValueError(f"Need beta > 0 and label_smoothing in [0, 0.5]; got {beta} and {label_smoothing}")
-    trained = Trained.of(batch)
-    ref = reference(trained, scores.ref_log_probs)
-    if ref is None:
-        raise missing_reference("dpo_loss")
+    scores, trained = as_scores(scores), Trained.of(batch)
+    ref = trained.reference(scores.ref_log_probs, "dpo_loss")
     log_ratio = trained.select("scores.log_probs", scores.log_probs) - ref
     per_row = log_ratio.new_zeros(batch.rows.reward.shape).index_add(0, token_rows(batch), log_ratio)
     pairs = _Pairs.of(batch)
@@ -36,19 +44,22 @@ def dpo_loss(scores: Scores, batch: Trajectories, *, beta: float = 0.1, label_sm
     return pairs.loss(losses, chosen, rejected)
 
 
-def reward_model_loss(rewards: Tensor, batch: Trajectories, *, centre_coef: float = 0.0) -> Loss:
-    """The Bradley-Terry loss on predicted ``rewards`` [B], as a mean over pairs.
+def reward_model_loss(rewards: Tensor, batch: Trajectories, *, center_coef: float = 0.0) -> Loss:
+    """The Bradley-Terry loss, as a mean over pairs.
 
-    An episode's prediction is that of its last row. ``centre_coef`` weighs the square of each pair's sum,
-    which draws the predictions towards a mean of 0 (Eisenstein et al. 2023).
+    Args:
+        rewards: [B] The predicted rewards. An episode's prediction is that of its last row.
+        batch: Groups of two episodes, of which the one with the higher recorded reward is chosen.
+        center_coef: Weighs the square of each pair's sum, which draws the predictions towards a mean of 0
+            (Eisenstein et al. 2023).
     """
-    segment = batch.rows.segment
-    require_length("rewards", rewards, segment.shape[0], "row")
+    require_numbers(center_coef=center_coef)
+    segment = require_batch(batch).rows.segment
+    rewards = widened(one_each("rewards", rewards, segment, "row"))
     pairs = _Pairs.of(batch)
     last = segment == set_max(segment, pairs.episode)
-    rewards = rewards.to(torch.promote_types(rewards.dtype, torch.float32))
     chosen, rejected = pairs.sides(torch.where(last, rewards, 0.0))
-    losses = -logsigmoid(chosen - rejected) + centre_coef * (chosen + rejected).square()
+    losses = -logsigmoid(chosen - rejected) + center_coef * (chosen + rejected).square()
     return pairs.loss(losses, chosen, rejected)
 
 

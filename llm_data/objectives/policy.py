@@ -6,16 +6,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from llm_data.objectives.kl import (
-    MAX_LOG_RATIO,
-    Estimator,
-    kl_estimate,
-    missing_reference,
-    recorded,
-    reference,
-)
-from llm_data.objectives.reductions import Loss, Reduction, Trained, reduce_loss
+from llm_data.arguments import require_numbers
+from llm_data.objectives.kl import MAX_LOG_RATIO, Estimator, kl_estimate
+from llm_data.objectives.loss import Loss
+from llm_data.objectives.reductions import Reduction, reduced
 from llm_data.objectives.totals import totals_of
+from llm_data.objectives.trained import Trained, as_scores
 from llm_data.record.grouping import drawn_episodes, set_sum, token_rows, trained_per_row
 from llm_data.record.refusals import refuse_rows
 from llm_data.record.trajectories import Trajectories
@@ -24,19 +20,7 @@ from llm_data.scoring.scores import Scores
 
 @dataclass(frozen=True)
 class Objective:
-    """The settings of ``policy_loss``. Below, r is the ratio to the old policy and A the advantage.
-
-    Attributes:
-        surrogate: ``"clip"`` maximises ``min(r A, clip(r) A)``. ``"weight"`` maximises ``clip(r) A log p``,
-            with no gradient through r. ``"plain"`` maximises ``A log p``.
-        clip_low, clip_high: r is clipped to ``[1 - clip_low, 1 + clip_high]``.
-        ratio: each token's own, or the geometric mean over its episode.
-        reduction, length: as in ``reduce_loss``.
-        kl_coef, kl_estimator: the KL to the reference model, added to each token's loss.
-        entropy_coef: the entropy, taken from each token's loss.
-        correction_cap: when set, each token is weighed by ``min(old / sampler, correction_cap)``: truncated
-            importance sampling, for a sampler whose probabilities differ from the trainer's.
-    """
+    """The settings of ``policy_loss``, which says what each means."""
 
     surrogate: Literal["clip", "weight", "plain"] = "clip"
     clip_low: float = 0.2
@@ -50,6 +34,10 @@ class Objective:
     correction_cap: float | None = None
 
     def __post_init__(self) -> None:
+        require_numbers(clip_low=self.clip_low, clip_high=self.clip_high)
+        require_numbers(
+            kl_coef=self.kl_coef, entropy_coef=self.entropy_coef, correction_cap=self.correction_cap or 0
+        )
         if self.surrogate not in ("clip", "weight", "plain"):
             raise ValueError(f"Unknown surrogate {self.surrogate!r}: use clip, weight or plain")
         if self.ratio not in ("token", "episode"):
@@ -73,25 +61,64 @@ PRESETS = {
 
 
 def policy_loss(
-    scores: Scores,
+    scores: Scores | Tensor,
     batch: Trajectories,
     preset: str = "ppo",
     *,
     old_log_probs: Tensor | None = None,
-    **settings: Any,
+    surrogate: Literal["clip", "weight", "plain"] | None = None,
+    clip_low: float | None = None,
+    clip_high: float | None = None,
+    ratio: Literal["token", "episode"] | None = None,
+    reduction: Reduction | None = None,
+    length: int | None = None,
+    kl_coef: float | Tensor | None = None,
+    kl_estimator: Estimator | None = None,
+    entropy_coef: float | Tensor | None = None,
+    correction_cap: float | None = None,
 ) -> Loss:
     """The policy-gradient loss on the batch's masked tokens. By default: PPO's clip at 0.2, token mean.
 
-    The advantage is ``tokens.extra["advantage"]`` if there is one, and else the row's.
+    Below, r is the ratio to the old policy, and A the advantage: ``tokens.extra["advantage"]`` if there is
+    one, and else the row's. Each setting from ``surrogate`` on replaces the preset's, unless it is None.
 
     Args:
+        scores: From ``score``, or just the [T] log-probs.
+        batch: The rows that were scored.
         preset: ppo, grpo, dr_grpo, dapo, gspo, cispo, reinforce or a2c.
-        old_log_probs: [T], the policy that the ratio is taken to. It defaults to the recorded log-probs. With
+        old_log_probs: [T] The policy that r is taken to. It defaults to the recorded log-probs. With
             ``correction_cap`` those are the sampler's, and it defaults to the scores themselves.
-        settings: any fields of ``Objective``, which replace the preset's.
+        surrogate: ``"clip"`` maximises ``min(r A, clip(r) A)``. ``"weight"`` maximises ``clip(r) A log p``,
+            with no gradient through r. ``"plain"`` maximises ``A log p``.
+        clip_low: r is clipped from below at ``1 - clip_low``.
+        clip_high: r is clipped from above at ``1 + clip_high``.
+        ratio: Each ``"token"`` has its own r, or takes the geometric mean over its ``"episode"``.
+        reduction: As in ``reduce_loss``.
+        length: As in ``reduce_loss``.
+        kl_coef: Weighs the KL to the reference model, which is added to each token's loss.
+        kl_estimator: As in ``kl_estimate``; k3 in every preset.
+        entropy_coef: Weighs the entropy, which is taken from each token's loss.
+        correction_cap: Weigh each token by ``min(old / sampler, correction_cap)``: truncated importance
+            sampling, for a sampler whose probabilities differ from the trainer's.
     """
-    objective = _objective(preset, settings)
-    trained = Trained.of(batch)
+    objective = _objective(
+        preset,
+        surrogate=surrogate,
+        clip_low=clip_low,
+        clip_high=clip_high,
+        ratio=ratio,
+        reduction=reduction,
+        length=length,
+        kl_coef=kl_coef,
+        kl_estimator=kl_estimator,
+        entropy_coef=entropy_coef,
+        correction_cap=correction_cap,
+    )
+    return _loss(as_scores(scores), Trained.of(batch), old_log_probs, objective)
+
+
+def _loss(scores: Scores, trained: Trained, old_log_probs: Tensor | None, objective: Objective) -> Loss:
+    batch = trained.batch
     log_probs = trained.select("scores.log_probs", scores.log_probs)
     advantage = _advantages(trained)
     old = _old_policy(trained, log_probs, old_log_probs, objective)
@@ -105,7 +132,7 @@ def policy_loss(
         "ess": ratio.detach().square(),
     }
     if objective.correction_cap is not None:
-        gap = old - recorded(trained)
+        gap = old - trained.recorded()
         weight = gap.exp().clamp(max=objective.correction_cap)
         losses = losses * weight
         shown |= {"correction": weight, "sampler_gap": gap.abs().clamp(max=MAX_LOG_RATIO)}
@@ -115,14 +142,13 @@ def policy_loss(
             losses = losses + coef * values
     metrics = trained.means(shown)
     metrics["ess"] = metrics["ratio"].square() / metrics["ess"].clamp(min=1e-30)
-    return Loss(reduce_loss(losses, batch, objective.reduction, objective.length), metrics, trained.count)
+    return Loss(reduced(losses, trained, objective.reduction, objective.length), metrics, trained.count)
 
 
-def _objective(preset: str, settings: dict[str, Any]) -> Objective:
-    if preset not in PRESETS:
+def _objective(preset: str, **settings: Any) -> Objective:
+    if not isinstance(preset, str) or preset not in PRESETS:
         raise ValueError(f"Unknown preset {preset!r}: use one of {', '.join(PRESETS)}")
-    if unknown := [name for name in settings if not hasattr(PRESETS[preset], name)]:
-        raise TypeError(f"Unknown settings {unknown}: use {', '.join(vars(PRESETS[preset]))}")
+    settings = {name: value for name, value in settings.items() if value is not None}
     if "reduction" in settings and settings["reduction"] != PRESETS[preset].reduction:
         settings = {"length": None} | settings  # a preset's length belongs to its own reduction
     return replace(PRESETS[preset], **settings) if settings else PRESETS[preset]
@@ -138,7 +164,7 @@ def _old_policy(trained: Trained, log_probs: Tensor, given: Tensor | None, objec
         return trained.target("old_log_probs", given)
     if objective.surrogate == "plain" or objective.correction_cap is not None:
         return log_probs.detach()
-    return recorded(trained)
+    return trained.recorded()
 
 
 def _advantages(trained: Trained) -> Tensor:
@@ -193,11 +219,9 @@ def _regularisers(
 ) -> list[tuple[str, float | Tensor, Tensor]]:
     """The name, signed coefficient and per-token values of each term that the scores allow."""
     terms: list[tuple[str, float | Tensor, Tensor]] = []
-    ref = reference(trained, scores.ref_log_probs)
-    if ref is not None:
-        terms.append(("kl", objective.kl_coef, kl_estimate(log_probs, ref, objective.kl_estimator)))
-    elif _is_on(objective.kl_coef):
-        raise missing_reference("A kl_coef other than 0")
+    if _is_on(objective.kl_coef) or trained.has_reference(scores.ref_log_probs):
+        ref = trained.reference(scores.ref_log_probs, "A kl_coef other than 0")
+        terms.append(("kl", objective.kl_coef, kl_estimate(log_probs, ref, estimator=objective.kl_estimator)))
     if scores.entropy is not None:
         terms.append(("entropy", -objective.entropy_coef, trained.select("scores.entropy", scores.entropy)))
     elif _is_on(objective.entropy_coef):

@@ -22,57 +22,78 @@ Array = NDArray[Any]
 
 
 class Steps(NamedTuple):
-    """Flat rows, and the order in which to read them."""
+    """Flat rows, and how to read them. A default is None, since making it costs as much as a scan."""
 
-    offsets: Tensor  # [B + 1]
-    mask: Tensor  # [T]
-    order: Tensor  # [B]: the rows, each episode's together and first to last
-    ends: Tensor  # [B]: whether row order[k] is the last of its episode
-    bootstrap: Tensor  # [B], by row
+    offsets: Tensor
+    """[B + 1]"""
+    mask: Tensor | None
+    """[T], or every token is a step."""
+    episodes: tuple[Tensor, Tensor] | None
+    """As ``episode_order`` gives them, or each row is an episode."""
+    bootstrap: Tensor | None
+    """[B] by row, or 0."""
 
 
 def scan_on_cpu(
     rewards: Tensor, values: Tensor, steps: Steps, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:
     """Advantages and returns, in one pass that accumulates in float64."""
-    layout = tuple(map(Tensor.numpy, steps))
-    advantages, returns = _scan(rewards.numpy(), values.numpy(), layout, float(gamma), float(lam))
-    return torch.from_numpy(advantages), torch.from_numpy(returns)
+    offsets, mask, episodes, bootstrap = steps
+    arrays = rewards.numpy(), values.numpy()
+    results = np.empty_like(arrays[1]), np.empty_like(arrays[1])
+    _scan(
+        *arrays,
+        offsets.numpy(),
+        None if mask is None else mask.numpy(),
+        None if episodes is None else (episodes[0].numpy(), episodes[1].numpy()),
+        None if bootstrap is None else bootstrap.numpy(),
+        gamma,
+        lam,
+        results,
+    )
+    return torch.from_numpy(results[0]), torch.from_numpy(results[1])
 
 
 @partial(kernel, fastmath={"contract"})  # each step waits for the last, and a fused multiply-add is quicker
 def _scan(
-    rewards: Array, values: Array, steps: tuple[Array, ...], gamma: float, lam: float
-) -> tuple[Array, Array]:
-    offsets, mask, order, ends, bootstrap = steps
-    advantages, returns = np.empty_like(values), np.empty_like(values)
+    rewards: Array,
+    values: Array,
+    offsets: Array,
+    mask: Array | None,
+    episodes: tuple[Array, Array] | None,
+    bootstrap: Array | None,
+    gamma: float,
+    lam: float,
+    results: tuple[Array, Array],
+) -> None:
+    advantages, returns = results
     decay, advantage, following = gamma * lam, 0.0, 0.0
-    for k in range(len(order) - 1, -1, -1):
-        row = order[k]
-        if ends[k]:
-            advantage, following = 0.0, np.float64(bootstrap[row])
+    for k in range(len(offsets) - 2, -1, -1):
+        row = k if episodes is None else episodes[0][k]
+        if episodes is None or episodes[1][k]:
+            advantage, following = 0.0, 0.0 if bootstrap is None else np.float64(bootstrap[row])
         for token in range(offsets[row + 1] - 1, offsets[row] - 1, -1):
             i = np.uint64(token)  # an unsigned index needs no check for wrapping around
-            if mask[i]:
+            if mask is None or mask[i]:
                 value = np.float64(values[i])
                 advantage = (rewards[i] + gamma * following - value) + decay * advantage
                 following = value
                 advantages[i], returns[i] = advantage, advantage + value
             else:
                 advantages[i], returns[i] = 0.0, 0.0
-    return advantages, returns
 
 
 def scan_on_device(
     rewards: Tensor, values: Tensor, steps: Steps, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:
     """The same in about log2(T) rounds of whole-tensor ops, none of which waits for the device."""
-    total = values.shape[0]
-    token, place = _reading_order(steps, total)
-    episode = (steps.ends.cumsum(0) - steps.ends.long())[place]
-    final = torch.where(steps.ends, torch.arange(len(steps.ends), device=token.device), len(steps.ends))
-    bootstrap = steps.bootstrap[steps.order[final.flip(0).cummin(0).values.flip(0)]][place]
-    mask = steps.mask[token]
+    total, rows = len(values), torch.arange(len(steps.offsets) - 1, device=values.device)
+    order, ends = steps.episodes or (rows, torch.ones_like(rows, dtype=torch.bool))
+    mask = torch.ones_like(values, dtype=torch.bool) if steps.mask is None else steps.mask
+    token, place = _reading_order(steps.offsets, order, mask)
+    episode, mask = (ends.cumsum(0) - ends.long())[place], mask[token]
+    last_row = order[torch.where(ends, rows, len(rows)).flip(0).cummin(0).values.flip(0)]
+    bootstrap = 0.0 if steps.bootstrap is None else steps.bootstrap[last_row][place]
     value, reward = torch.where(mask, values[token], 0.0), torch.where(mask, rewards[token], 0.0)
     # With the policy's tokens at the front, a step's successor is its neighbour.
     goes_on = mask & mask.roll(-1) & (episode == episode.roll(-1))
@@ -89,10 +110,10 @@ def scan_on_device(
     return values.scatter(0, token, advantage), values.scatter(0, token, advantage + value)
 
 
-def _reading_order(steps: Steps, total: int) -> tuple[Tensor, Tensor]:
+def _reading_order(offsets: Tensor, order: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """The policy's tokens in reading order, then the others; and the place of each one's row in the order."""
-    starts = offsets_of(steps.offsets.diff()[steps.order])
-    place = row_index(starts, total)
-    token = torch.arange(total, device=place.device) + (steps.offsets[steps.order] - starts[:-1])[place]
-    policy_first = (~steps.mask[token]).sort(stable=True).indices
+    starts = offsets_of(offsets.diff()[order])
+    place = row_index(starts, len(mask))
+    token = torch.arange(len(mask), device=place.device) + (offsets[order] - starts[:-1])[place]
+    policy_first = (~mask[token]).sort(stable=True).indices
     return token[policy_first], place[policy_first]

@@ -13,6 +13,8 @@ to the gradient of the whole. Data-parallel ranks average their gradients, which
 =================== ===== =====================================================================
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -43,14 +45,18 @@ def totals_of(batch: Trajectories) -> Totals:
     }
 
 
-def summed_over_ranks(totals: Totals, group: dist.ProcessGroup | None = None) -> Totals:
-    """The totals when each rank of ``group`` holds different episodes. Every rank must call this."""
-    counts = torch.stack([totals[key] for key in _SUMMED])
+def all_reduced(counts: Tensor, op: Any, group: dist.ProcessGroup | None) -> Tensor:
+    """``counts`` combined by ``op`` over the ranks of ``group``, all of which must call this."""
     # NCCL reduces only on a GPU, and a batch is often still on the CPU when it is cut.
     shared = counts.cuda() if dist.get_backend(group) == dist.Backend.NCCL else counts
-    dist.all_reduce(shared, group=group)
-    summed = dict(zip(_SUMMED, shared.to(counts.device), strict=True))
-    return shared_by_ranks(totals | summed, dist.get_world_size(group))
+    dist.all_reduce(shared, op, group)
+    return shared.to(counts.device)
+
+
+def summed_over_ranks(totals: Totals, group: dist.ProcessGroup | None) -> Totals:
+    """The totals when each rank of ``group`` holds different episodes."""
+    counts = all_reduced(torch.stack([totals[key] for key in _SUMMED]), dist.ReduceOp.SUM, group)
+    return shared_by_ranks(totals | dict(zip(_SUMMED, counts, strict=True)), dist.get_world_size(group))
 
 
 def shared_by_ranks(totals: Totals, ranks: int) -> Totals:

@@ -1,25 +1,38 @@
 """Each step's previous values, without a copy for each place in the window."""
 
+from typing import SupportsIndex
+
 import torch
 from torch import Tensor
 
+from llm_data.arguments import as_offsets, as_tensor, require_numbers, require_type
 from llm_data.kernels.ragged import row_index
+from llm_data.record.trajectories import Trajectories
 
 
 class Windows:
-    """For each token of flat ``values`` [T, ...], the ``size`` values before it in its row, oldest first.
+    """For each token, the ``size`` values before it in its row, oldest first.
 
-    Places before the start of a row hold ``fill``. The values are copied once, with a gap of ``size`` ahead
-    of each row, and every window is a view of that copy. Gradients flow through to ``values``.
+    The values are copied once, with a gap of ``size`` ahead of each row, and every window is a view of that
+    copy. Gradients flow through to ``values``. ``windows[tokens]`` copies the windows of just those tokens.
+
+    Args:
+        values: [T, ...] One value a token.
+        offsets: [B + 1] Where each row starts, and then T. Or the batch itself.
+        size: The length of a window.
+        fill: What the places before the start of a row hold.
     """
 
-    def __init__(self, values: Tensor, offsets: Tensor, size: int, fill: float = 0) -> None:
+    def __init__(self, values: Tensor, offsets: Tensor | Trajectories, size: int, *, fill: float = 0) -> None:
+        require_type("size", size, SupportsIndex, "an integer")
+        require_numbers(fill=fill)
         if size < 1:
             raise ValueError(f"size must be at least 1; got {size}")
+        values = as_tensor("values", values)
+        total = len(values)
+        offsets = as_offsets(offsets.offsets if isinstance(offsets, Trajectories) else offsets, total)
         self._offsets: list[int] = offsets.tolist()
-        total, rows = values.shape[0], len(self._offsets) - 1
-        if self._offsets[-1] != total:
-            raise ValueError(f"offsets end at {self._offsets[-1]}, but there are {total} values")
+        rows, offsets = len(offsets) - 1, offsets.to(values.device)
         self._size = size
         self._starts = torch.arange(total, device=values.device) + size * row_index(offsets, total)
         spaced = values.new_full((total + size * max(rows, 1), *values.shape[1:]), fill)
@@ -33,7 +46,7 @@ class Windows:
         return self._view[self._starts[tokens]]
 
     def row(self, index: int) -> Tensor:
-        """[length, size, ...]: the windows of one row, as a view. They overlap, so do not write to it."""
+        """[length, size, ...]: the windows of row ``index``, as a view. They overlap: only read it."""
         index = range(len(self._offsets) - 1)[index]
         gap = index * self._size
         return self._view[self._offsets[index] + gap : self._offsets[index + 1] + gap]

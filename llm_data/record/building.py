@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from math import isnan, nan
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm_data.arguments import as_tensor, require_type
 from llm_data.record.checks import check_offsets
 from llm_data.record.fields import FIELDS, Columns, Role, coerce, new_ids
 from llm_data.record.info import info_columns
@@ -20,12 +21,17 @@ Fields = Mapping[str, Any]
 def flat_columns(
     offsets: Any,
     tokens: Fields,
-    rows: Fields,
+    rows: Fields | None,
     turns: Fields | None,
     turn_offsets: Any,
     info: Iterable[Any] | None,
 ) -> Columns:
     """Columns on the CPU. Only what the defaults rely on is checked here."""
+    for name in ("ids", "mask"):
+        if tokens[name] is None:
+            raise TypeError(f"{name} needs one value a token, not None")
+    for name, fields in (("rows", rows), ("turns", turns)):
+        require_type(name, fields, Mapping | None, "a dict of fields by name")
     offsets = coerce(offsets, torch.int64, "offsets").cpu()
     count = offsets.numel() - 1
     total = check_offsets("offsets", offsets.numpy(), count)
@@ -43,7 +49,16 @@ def flat_columns(
     columns["turn_offsets"] = coerce(turn_offsets, torch.int64, "turn_offsets").cpu()
     columns |= _part("turns", turns, check_offsets("turn_offsets", columns["turn_offsets"].numpy(), count))
 
-    rows = {name: value for name, value in rows.items() if value is not None}
+    return (
+        columns
+        | _part("rows", _with_row_defaults(rows or {}, mask, offsets), count)
+        | info_columns(info, count)
+    )
+
+
+def _with_row_defaults(given: Fields, mask: Tensor, offsets: Tensor) -> Fields:
+    """Add the row fields whose defaults depend on the batch."""
+    rows, count = {name: value for name, value in given.items() if value is not None}, len(offsets) - 1
     if "prompt_length" not in rows:
         rows["prompt_length"] = _first_reply(mask, offsets)
     if "episode_id" not in rows:
@@ -55,13 +70,14 @@ def flat_columns(
     if "group_id" not in rows:
         episodes = coerce(rows["episode_id"], torch.int64, "rows.episode_id")
         rows = {"group_size": 1, "group_id": episodes.clone()} | rows
-    return columns | _part("rows", rows, count) | info_columns(info, count)
+    return rows
 
 
 def flatten_rows(
     ids: Sequence[Any], mask: Sequence[Any], log_probs: Sequence[Any] | None
 ) -> tuple[list[int], dict[str, Tensor]]:
     """Offsets and flat token fields, from one list a row."""
+    _require_list("ids", ids)
     given = {"ids": ids, "mask": mask} | ({} if log_probs is None else {"log_probs": log_probs})
     spans: dict[str, list[Tensor]] = {}
     for name, entries in given.items():
@@ -79,6 +95,17 @@ def flatten_rows(
             spans[name].append(values)
     offsets = np.cumsum([0, *map(len, spans["ids"])]).tolist()
     return offsets, {name: torch.cat(values) if values else torch.zeros(0) for name, values in spans.items()}
+
+
+def unnested(ids: Tensor, mask: Tensor, log_probs: Tensor | None) -> tuple[Any, Any, Any]:
+    """The rows of each nested tensor."""
+    for name, values, kind in (
+        ("ids", ids, Tensor),
+        ("mask", mask, Tensor),
+        ("log_probs", log_probs, Tensor | None),
+    ):
+        require_type(name, values, kind, "a nested tensor")
+    return ids.unbind(), mask.unbind(), None if log_probs is None else log_probs.unbind()
 
 
 def row_fields(reward: Any, group: Sequence[Hashable] | None, count: int) -> dict[str, Any]:
@@ -109,9 +136,13 @@ def _group_fields(labels: Sequence[Hashable] | None, count: int) -> dict[str, Te
     return {"group_id": new_ids(len(numbers))[group], "group_size": group.bincount()[group]}
 
 
-def _check_count(name: str, entries: Any, rows: int) -> None:
-    if isinstance(entries, str) or not hasattr(entries, "__len__"):
+def _require_list(name: str, entries: Any) -> None:
+    if isinstance(entries, str | Mapping | set) or not isinstance(entries, Sized):
         raise TypeError(f"{name} needs a list with one entry a row, not a {type(entries).__name__}")
+
+
+def _check_count(name: str, entries: Any, rows: int) -> None:
+    _require_list(name, entries)
     if len(entries) != rows:
         raise ValueError(f"{name} has {len(entries)} entries for {rows} rows")
 
@@ -144,7 +175,7 @@ def _part(part: str, given: Fields, size: int) -> Columns:
             raise ValueError(f"{key} has shape {list(values.shape)}, but there are {size} {part}")
         columns[key] = values if values.ndim else values.repeat(size)
     extras = {name: value for name, value in given.items() if name not in FIELDS[part]}
-    return columns | {f"{part}.{name}": torch.as_tensor(value) for name, value in extras.items()}
+    return columns | {f"{part}.{name}": as_tensor(f"{part}.{name}", value) for name, value in extras.items()}
 
 
 def _turns_from_mask(mask: Tensor, offsets: Tensor) -> tuple[Fields, Tensor]:
@@ -154,9 +185,8 @@ def _turns_from_mask(mask: Tensor, offsets: Tensor) -> tuple[Fields, Tensor]:
     turn_offsets = np.searchsorted(edges, bounds)
     base = np.repeat(bounds[:-1], np.diff(turn_offsets))
     role = np.where(written[edges[:-1]], Role.ASSISTANT.value, Role.OTHER.value)
-    return {"role": role, "start": edges[:-1] - base, "stop": edges[1:] - base}, torch.from_numpy(
-        turn_offsets
-    )
+    turns = {"role": role, "start": edges[:-1] - base, "stop": edges[1:] - base}
+    return turns, torch.from_numpy(turn_offsets)
 
 
 def _order_of_appearance(episodes: Tensor) -> list[int]:

@@ -41,7 +41,7 @@ _RULES: dict[str, Rule] = {
 
 def check(columns: Columns) -> None:
     """Raise ValueError at the first thing that breaks the record's layout or invariants."""
-    check_layout(columns)
+    _check_layout(columns)
     arrays = {key: columns[key].numpy(force=True) for key in DTYPES}
     for key, (wrong, cause) in _RULES.items():
         _refuse(arrays, key, wrong(arrays[key]), cause)
@@ -51,7 +51,7 @@ def check(columns: Columns) -> None:
     _check_episodes(arrays)
 
 
-def check_layout(columns: Columns) -> None:
+def _check_layout(columns: Columns) -> None:
     """Check that every column is there, with its type, and as long as its offsets say."""
     for key, dtype in DTYPES.items():
         if key not in columns:

@@ -17,22 +17,34 @@ class Role(enum.IntEnum):
     """Who wrote a turn."""
 
     SYSTEM = 0
+    """A system message."""
     USER = 1
+    """The user."""
     ASSISTANT = 2
+    """The assistant. The mask says whether the policy wrote it."""
     TOOL = 3
-    OTHER = 4  # not the policy, and nothing more is known
+    """A tool's result."""
+    OTHER = 4
+    """Not the policy, and nothing more is known."""
 
 
 class Finish(enum.IntEnum):
     """Why a reply or an episode ended."""
 
     UNKNOWN = 0
-    STOP = 1  # by itself: the policy sampled a stop token, or the environment was done
-    LENGTH = 2  # at the cap on new tokens
-    CONTEXT = 3  # the context was full
-    TURNS = 4  # at the cap on turns
-    TIME = 5  # at the deadline
-    ERROR = 6  # the environment or the engine failed
+    """Not recorded."""
+    STOP = 1
+    """By itself: the policy sampled a stop token, or the environment was done."""
+    LENGTH = 2
+    """At the cap on new tokens."""
+    CONTEXT = 3
+    """The context was full."""
+    TURNS = 4
+    """At the cap on turns."""
+    TIME = 5
+    """At the deadline."""
+    ERROR = 6
+    """The environment or the engine failed."""
 
 
 CUT_SHORT = (Finish.LENGTH, Finish.CONTEXT, Finish.TURNS, Finish.TIME)

@@ -51,6 +51,16 @@ def draws(ids: Tensor, episode: Tensor, segment: Tensor) -> Tensor:
     return _leaders(ids + repeat * _STRIDE, known=ids != -1)
 
 
+def episode_order(episode: Tensor, segment: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows by episode and then by segment, and which of those end an episode."""
+    episode = draws(episode, episode, segment)
+    by_segment = segment.sort(stable=True).indices
+    episode, by_episode = episode[by_segment].sort(stable=True)
+    ends = episode != episode.roll(-1)
+    ends[-1:] = True
+    return by_segment[by_episode], ends
+
+
 def drawn_episodes(batch: Trajectories) -> Tensor:
     """[B]: the leader of each row's episode, as a loss counts them."""
     return draws(batch.rows.episode_id, batch.rows.episode_id, batch.rows.segment)

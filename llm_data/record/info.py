@@ -41,12 +41,13 @@ class Info(Sequence[Any]):
         return repr(self[:3])[:-1] + (", ...]" if len(self) > 3 else "]")
 
     def tolist(self) -> list[Any]:
+        """The values, as a plain list."""
         return list(self)
 
 
 def info_columns(values: Iterable[Any] | None, rows: int) -> Columns:
     """Encode one value a row. None takes no bytes."""
-    if isinstance(values, str | dict):
+    if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable | None):
         raise TypeError(f"info needs a list with one value a row, not a {type(values).__name__}")
     texts = [b""] * rows if values is None else [_encode(row, value) for row, value in enumerate(values)]
     if len(texts) != rows:

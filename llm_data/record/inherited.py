@@ -1,12 +1,14 @@
-"""What ``Trajectories`` may inherit from TensorClass.
+"""What ``Trajectories`` may inherit from TensorClass, and what torch may do with them.
 
 TensorClass brings some 400 methods that treat every tensor alike. On flat values and offsets most of them
 would give nonsense without a word, so each one that is not listed here, or rewritten for rows, raises.
 """
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NoReturn
+
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 _SAFE = frozenset(
     {
@@ -16,7 +18,7 @@ _SAFE = frozenset(
         *("lock_", "unlock_", "data_ptr", "clear_refs_for_compile_"),
     }
 )
-_OPERATORS = "add sub mul truediv pow and or xor".split()  # noqa: SIM905
+_OPERATORS = ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor")
 _DUNDERS = [
     *(f"__{prefix}{name}__" for name in _OPERATORS for prefix in ("", "r", "i")),
     *("__neg__", "__abs__", "__invert__", "__lt__", "__le__", "__gt__", "__ge__"),
@@ -24,32 +26,35 @@ _DUNDERS = [
 ]
 
 
-def refuse(name: str) -> NoReturn:
-    raise TypeError(
-        f"Trajectories do not support {name}: their rows differ in length. Index, split or cat the rows, "
-        "work on a part such as batch.tokens, or convert with batch.to_padded(pad_id)."
-    )
-
-
-def forbid_unsafe(cls: type, own: Collection[str]) -> None:
-    """Replace each public method of ``cls`` that is neither safe nor in ``own`` with one that raises."""
-
-    def refusal(name: str) -> Callable[..., NoReturn]:
-        def method(*args: Any, **kwargs: Any) -> NoReturn:
-            refuse(name)
-
-        return method
-
+def act_on_rows_only(cls: Any) -> None:
+    """Make torch's functions and DataLoader use the class's own methods, and its unsafe methods raise."""
     public = [name for name in dir(cls) if not name.startswith(("_", "is_"))]
     for name in [*public, *_DUNDERS]:
-        if name not in _SAFE and name not in own and not isinstance(_static(cls, name), property):
-            setattr(cls, name, refusal(name))
+        member = inspect.getattr_static(cls, name, None)
+        own = getattr(member, "__module__", None) == cls.__module__
+        if not (own or name in _SAFE or isinstance(member, property)):
+            setattr(cls, name, _refusal(name))
+    cls.__torch_function__ = classmethod(_torch_function)
+    default_collate_fn_map[cls] = lambda rows, **_: rows if isinstance(rows, cls) else cls.cat(rows)
 
 
-def defined_in(cls: type, module: str) -> set[str]:
-    """The methods of ``cls`` that were written in ``module``."""
-    return {name for name in vars(cls) if getattr(_static(cls, name), "__module__", None) == module}
+def require_row_dim(dim: int) -> None:
+    if dim != 0:
+        raise ValueError(f"Trajectories have only rows, dim 0, and no dim {dim}")
 
 
-def _static(cls: type, name: str) -> Any:
-    return inspect.getattr_static(cls, name, None)
+def _torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    name = {"concat": "cat", "concatenate": "cat"}.get(func.__name__, func.__name__)
+    on_rows = name in ("cat", "split", "chunk", "unbind", "clone")
+    method = getattr(cls, name) if on_rows else _refusal(f"torch.{name}")
+    return method(*args, **(kwargs or {}))
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"Trajectories do not support {name}: their rows differ in length. Index, split or cat the rows, "
+            "work on a part such as batch.tokens, or convert with batch.to_padded(pad_id)."
+        )
+
+    return refuse

@@ -3,14 +3,16 @@
 import functools
 from collections.abc import Iterable, Sequence
 from math import nan
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsIndex
 
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorClass
 from torch import Tensor
 
-from llm_data.kernels.ragged import offsets_of
+from llm_data.arguments import as_tensor, require_numbers, require_type
+from llm_data.kernels.ragged import longest, offsets_of
 from llm_data.record.fields import coerce
+from llm_data.record.parts import Tokens
 
 Side = Literal["left", "right"]
 
@@ -48,6 +50,7 @@ class LLMInput(TensorClass, cast_filter=_is_castable):
     token_list: list[list[int]] | None = None
     """The ids with no padding."""
     text: list[str] | None = None
+    """Each prompt's text."""
 
 
 @_keep_lists
@@ -63,21 +66,28 @@ class LLMOutput(TensorClass, cast_filter=_is_castable):
     tokens_response: Tensor | None = None
     """[B, R] ids, padded on the right."""
     token_list: list[list[int]] | None = None
+    """``tokens`` with no padding."""
     tokens_response_list: list[list[int]] | None = None
+    """``tokens_response`` with no padding."""
     response_mask: Tensor | None = None
     """True on the tokens that the policy wrote."""
     logits: Tensor | None = None
+    """The whole vocabulary's logits. ``Trajectories.from_padded`` leaves them out."""
     log_probs: Tensor | None = None
     """The chosen tokens' log-probs."""
     text: list[str] | None = None
+    """Each reply's text."""
 
     @classmethod
-    def from_vllm_output(cls, outputs: Iterable[Any], pad_id: int = 0) -> Self:
-        """One row for each completion in the result of vLLM's ``generate``.
+    def from_vllm_output(cls, outputs: Iterable[Any], *, pad_id: int = 0) -> Self:
+        """One row for each completion in the ``outputs`` of vLLM's ``generate``, padded with ``pad_id``.
 
-        ``text`` is the completion's. Log-probs are NaN unless the request asked for them (``logprobs=0``).
+        Log-probs are NaN unless the request asked for them (``logprobs=0``).
         """
-        pairs = [(request, reply) for request in outputs for reply in request.outputs]
+        requests = list(outputs) if isinstance(outputs, Iterable) else None
+        if requests is None or not all(hasattr(request, "prompt_token_ids") for request in requests):
+            raise TypeError(f"outputs must be the list that vLLM's generate returns, not {outputs!r:.60}")
+        pairs = [(request, reply) for request in requests for reply in request.outputs]
         prompts = [list(request.prompt_token_ids) for request, _ in pairs]
         replies = [list(reply.token_ids) for _, reply in pairs]
         log_probs = [
@@ -101,23 +111,48 @@ class LLMData(LLMInput, LLMOutput):
     """The fields of both ``LLMInput`` and ``LLMOutput``."""
 
 
-def real_slots(lengths: Tensor, side: Side) -> Tensor:
-    """[B, longest]: true where a row has a token, with the padding on ``side``."""
+def require_side(side: Side) -> None:
     if side not in ("left", "right"):
         raise ValueError(f"side must be 'left' or 'right', not {side!r}")
-    width = int(lengths.max()) if len(lengths) else 0
-    real = torch.arange(width, device=lengths.device) < lengths[:, None]
+
+
+def real_slots(lengths: Tensor, side: Side) -> Tensor:
+    """[B, longest]: true where a row has a token, with the padding on ``side``."""
+    require_side(side)
+    real = torch.arange(longest(lengths), device=lengths.device) < lengths[:, None]
     return real if side == "right" else real.flip(1)
 
 
 def spread(values: Tensor, real: Tensor, fill: float) -> Tensor:
     """[T, ...] to [B, L, ...], with ``fill`` where ``real`` is false. Differentiable."""
+    require_numbers(fill=fill)
     padded = values.new_full((*real.shape, *values.shape[1:]), fill)
     return padded.masked_scatter_(real.view(*real.shape, *[1] * (values.ndim - 1)), values)
 
 
-def unpadded_fields(data: Any) -> dict[str, Tensor | None]:
+def picked(values: Tensor, real: Tensor) -> Tensor:
+    """The inverse of ``spread``."""
+    values = as_tensor("values", values, real.device)
+    if values.shape[:2] != real.shape:
+        raise ValueError(f"unpad needs shape {list(real.shape)}, not {list(values.shape)}")
+    return values[real]
+
+
+def from_tokens(tokens: Tokens, real: Tensor, pad_id: int) -> LLMData:
+    """Whole rows, laid into the slots where ``real`` is true."""
+    require_type("pad_id", pad_id, SupportsIndex, "an id, such as the tokenizer's eos_token_id")
+    return LLMData(
+        tokens=spread(tokens.ids, real, pad_id),
+        attention_mask=real,
+        response_mask=spread(tokens.mask, real, False),
+        log_probs=spread(tokens.log_probs, real, 0.0),
+        batch_size=[len(real)],
+    )
+
+
+def unpadded_fields(data: Any) -> dict[str, Any]:
     """The arguments of ``Trajectories.from_flat`` for any of the three padded classes."""
+    require_type("data", data, (LLMInput, LLMOutput), "an LLMInput, an LLMOutput or an LLMData")
     tokens, replies = data.tokens, data.get("tokens_response", None)
     if tokens.ndim != 2:
         raise ValueError(f"tokens needs shape [B, L], not {list(tokens.shape)}")

@@ -1,14 +1,11 @@
 """The three typed parts of a batch: one entry a row, a turn and a token."""
 
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from tensordict import TensorClass, TensorDict
 from torch import Tensor
 
-from llm_data.record.fields import FIELDS, Columns, coerce
-
-T = TypeVar("T")
+from llm_data.record.fields import FIELDS, coerce
 
 
 def is_castable(key: str | tuple[str, ...], value: Tensor) -> bool:
@@ -40,15 +37,17 @@ class Rows(TensorClass, tensor_only=True, cast_filter=is_castable):
     finish: Tensor
     """Why the episode ended, as a ``Finish``."""
     temperature: Tensor
-    """How the row was sampled, with ``top_k`` and ``top_p``: 0 is greedy, and NaN is unknown."""
+    """The temperature that the row was sampled at: 0 is greedy, and NaN is unknown."""
     top_k: Tensor
-    """0 is off."""
+    """The top-k that it was sampled with; 0 is off."""
     top_p: Tensor
-    """1 is off."""
+    """The top-p that it was sampled with; 1 is off."""
     log_prob_temperature: Tensor
-    """What the row's log-probs reflect, with the two fields below. It can differ from how it was sampled."""
+    """The temperature that the row's log-probs reflect. It can differ from the one it was sampled at."""
     log_prob_top_k: Tensor
+    """The top-k that the log-probs were renormalised by; 0 is off."""
     log_prob_top_p: Tensor
+    """The top-p that the log-probs were renormalised by; 1 is off."""
     extra: TensorDict
     """Users' tensors, [B, ...]."""
 
@@ -57,10 +56,11 @@ class Turns(TensorClass, tensor_only=True, cast_filter=is_castable):
     """One entry a turn. A row's turns are in order and do not overlap."""
 
     role: Tensor
-    """A ``Role``."""
+    """Who wrote the turn, as a ``Role``."""
     start: Tensor
-    """The turn is ``row[start:stop]``."""
+    """The place of the turn's first token in its row."""
     stop: Tensor
+    """The place after its last."""
     reward: Tensor
     """The turn's own reward; NaN if it has none."""
     finish: Tensor
@@ -73,6 +73,7 @@ class Tokens(TensorClass, tensor_only=True, cast_filter=is_castable):
     """One entry a token, row after row."""
 
     ids: Tensor
+    """The token ids, as int64."""
     mask: Tensor
     """True where the policy wrote the token."""
     log_probs: Tensor
@@ -89,39 +90,6 @@ PARTS: dict[str, Any] = {"rows": Rows, "turns": Turns, "tokens": Tokens}
 def renormalised(rows: Rows) -> Tensor:
     """[B]: whether top-k or top-p shaped the row's log-probs, so that they are no full softmax's."""
     return (rows.log_prob_top_k > 0) | (rows.log_prob_top_p < 1)
-
-
-def wrap(cls: type[T], entries: dict[str, Any], size: torch.Size, device: torch.device) -> T:
-    """A tensorclass around entries known to be right, at a tenth of the constructor's cost."""
-    instance = cls.__new__(cls)
-    instance.__dict__["_tensordict"] = plain(entries, size, device)
-    instance.__dict__["_non_tensordict"] = {}
-    return instance
-
-
-def plain(entries: dict[Any, Any], size: torch.Size, device: torch.device) -> TensorDict:
-    return TensorDict._new_unsafe(entries, size, device, nested=False)
-
-
-def entries_of(collection: Any) -> dict[str, Any]:
-    """The entries of a TensorDict or a tensorclass, by name. Not a copy."""
-    inner = collection if isinstance(collection, TensorDict) else collection._tensordict
-    entries: dict[str, Any] = inner._tensordict
-    return entries
-
-
-def part_columns(name: str, part: Any) -> Columns:
-    """The part's tensors, under the keys that ``Trajectories.columns`` gives them."""
-    columns = {f"{name}.{key}": value for key, value in entries_of(part).items()}
-    extra = columns.pop(f"{name}.extra", None)
-    for key, value in entries_of(extra).items() if extra is not None else ():
-        if not isinstance(value, Tensor):
-            raise TypeError(
-                f"{name}.extra[{key!r}] is a {type(value).__name__}, but extra holds tensors only. "
-                "Put strings and JSON in batch.info, one value a row."
-            )
-        columns[f"{name}.extra.{key}"] = value
-    return columns
 
 
 def _check_assignments(name: str, cls: Any) -> None:

@@ -24,10 +24,3 @@ def refuse_tokens(bad: Tensor, offsets: Tensor, problem: str) -> None:
         token = bad.nonzero()[0]
         row = int(torch.searchsorted(offsets, token, right=True)) - 1
         raise ValueError(f"Row {row}, token {int(token - offsets[row])}: {problem}")
-
-
-def require_length(name: str, values: Tensor, length: int, unit: str = "token") -> Tensor:
-    """Return ``values`` if it is flat with that length. Anything else would broadcast in silence."""
-    if values.shape != (length,):
-        raise ValueError(f"{name} must hold one value a {unit}, shape [{length}]; got {list(values.shape)}")
-    return values

@@ -1,4 +1,7 @@
-"""Folders in the format of tensordict's ``memmap``."""
+"""Folders in the format of tensordict's ``memmap``, with a file that numbers the record's layout.
+
+tensordict finds a saved class by its module and name, so ``Trajectories`` and its parts cannot move.
+"""
 
 import json
 from pathlib import Path
@@ -11,8 +14,10 @@ from llm_data.record.parts import PARTS
 
 T = TypeVar("T")
 
+_FORMAT, _FORMAT_FILE = 1, "trajectories.json"
 
-def write_saved(batch: Any, path: Path, options: dict[str, Any]) -> None:
+
+def write_saved(batch: Any, path: Path) -> None:
     """Write new files, and move them into place when they are whole.
 
     tensordict would write through the old ones, and so change every batch that was loaded from them. Its
@@ -20,8 +25,10 @@ def write_saved(batch: Any, path: Path, options: dict[str, Any]) -> None:
     """
     path.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".saving-", dir=path) as scratch:
-        batch.memmap(Path(scratch, "new"), **{"copy_existing": True} | options)
-        for entry in list(Path(scratch, "new").iterdir()):
+        new = Path(scratch, "new")
+        batch.memmap(new, copy_existing=True)
+        (new / _FORMAT_FILE).write_text(json.dumps({"format": _FORMAT}), encoding="utf-8")
+        for entry in list(new.iterdir()):
             if (path / entry.name).is_dir():
                 (path / entry.name).rename(Path(scratch, entry.name))
             entry.replace(path / entry.name)
@@ -30,6 +37,7 @@ def write_saved(batch: Any, path: Path, options: dict[str, Any]) -> None:
 def load_saved(cls: type[T], path: Path) -> T:
     """Map the folder copy-on-write, without unpickling. Constructing ``cls`` checks what it holds."""
     try:
+        _check_format(path / _FORMAT_FILE)
         loaded = TensorDict.load_memmap(path, mode="r", allow_pickle=False)
         if not isinstance(loaded, cls):
             raise ValueError(f"it holds a {type(loaded).__name__}")
@@ -40,5 +48,11 @@ def load_saved(cls: type[T], path: Path) -> T:
             if missing := listed - set(getattr(loaded, part).extra.keys()):
                 raise ValueError(f"{part}.extra.{min(missing)} is missing")
     except (ValueError, RuntimeError) as error:
-        raise ValueError(f"{path} does not hold whole {cls.__name__}: {error}") from error
+        raise ValueError(f"{path} cannot be loaded as {cls.__name__}: {error}") from error
     return loaded
+
+
+def _check_format(file: Path) -> None:
+    """tensordict's own ``memmap`` writes no such file."""
+    if file.exists() and (found := json.loads(file.read_bytes())) != {"format": _FORMAT}:
+        raise ValueError(f"{file.name} says {found}, and this version of llm-data reads format {_FORMAT}")

@@ -1,4 +1,4 @@
-"""Choosing and joining rows. Every function takes and gives flat columns."""
+"""Choosing and joining rows, and narrowing their mask. Every function takes and gives flat columns."""
 
 import operator
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm_data.arguments import as_tensor
 from llm_data.kernels.ragged import gather_spans, offsets_of
 from llm_data.record.fields import DTYPES, OFFSETS, RAGGED, Columns
 
@@ -21,7 +22,11 @@ def select(columns: Columns, index: Any) -> Columns:
             return _view(columns, rows.start, rows.start + len(rows))
         index = torch.tensor(rows, dtype=torch.int64)
     elif isinstance(index, list | range | np.ndarray):
-        index = torch.from_numpy(np.array(index)) if np.size(index) else torch.zeros(0, dtype=torch.int64)
+        index = (
+            as_tensor("An index of Trajectories", index)
+            if np.size(index)
+            else torch.zeros(0, dtype=torch.int64)
+        )
     if isinstance(index, Tensor) and index.ndim:
         return _gather(columns, _row_numbers(index, count).to(columns["offsets"].device))
     if isinstance(index, bool) or not hasattr(index, "__index__"):
@@ -54,6 +59,16 @@ def concatenate(batches: Sequence[Columns]) -> Columns:
         if key in OFFSETS
         else torch.cat([batch[key] for _, batch in numbered])
         for key in numbered[0][1]
+    }
+
+
+def narrow_mask(columns: Columns, keep: Tensor) -> Columns:
+    """The same rows, with the tokens outside ``keep`` as if the policy had not written them."""
+    mask = columns["tokens.mask"] & keep.to(columns["offsets"].device)
+    return columns | {
+        "tokens.mask": mask,
+        "tokens.log_probs": torch.where(mask, columns["tokens.log_probs"], 0.0),
+        "tokens.version": torch.where(mask, columns["tokens.version"], -1),
     }
 
 

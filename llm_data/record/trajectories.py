@@ -21,57 +21,48 @@ from importlib.metadata import entry_points
 from itertools import accumulate, pairwise
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from tensordict import TensorClass, TensorDict
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
-from llm_data.arguments import require_type
-from llm_data.kernels.ragged import row_index
-from llm_data.record import building, checks, inherited, padded, selection
-from llm_data.record.fields import DTYPES, Columns, coerce
+from llm_data.arguments import list_of, one_each, require_type
+from llm_data.kernels.ragged import longest, row_index
+from llm_data.record import building, checks, padded, selection
+from llm_data.record.columns import assemble, columns_of, entries_of, same_columns, set_entries
+from llm_data.record.fields import CUT_SHORT, Columns, coerce
 from llm_data.record.info import Info, info_columns
+from llm_data.record.inherited import act_on_rows_only, require_row_dim
 from llm_data.record.padded import LLMData, LLMInput, LLMOutput, Side
-from llm_data.record.parts import (
-    PARTS,
-    Rows,
-    Tokens,
-    Turns,
-    entries_of,
-    is_castable,
-    part_columns,
-    plain,
-    wrap,
-)
+from llm_data.record.parts import Rows, Tokens, Turns, is_castable
 from llm_data.record.saved import load_saved, write_saved
 from llm_data.record.summary import summarize
 
-_SCALAR = torch.Size([])
-_OWN_COLUMNS = {
-    "offsets": "offsets",
-    "turn_offsets": "turn_offsets",
-    "info_data": "info.data",
-    "info_offsets": "info.offsets",
-}
-
 
 class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True, cast_filter=is_castable):
-    """A batch of rows of any length. Make one with ``from_lists`` or ``from_flat``."""
+    """A batch of B rows of any length, with M turns and T tokens in all. Make one with ``from_lists``.
+
+    ``len``, iteration and indexing act on rows. An index is an integer, a slice, or a list or tensor of
+    integers or booleans. It always gives a batch, and an integer or a plain slice copies no tokens.
+    """
 
     offsets: Tensor
     """[B + 1]: row b is ``tokens[offsets[b] : offsets[b + 1]]``."""
     turn_offsets: Tensor
     """[B + 1]: the same for ``turns``."""
     rows: Rows
+    """The fields with one entry a row."""
     turns: Turns
+    """The fields with one entry a turn."""
     tokens: Tokens
+    """The fields with one entry a token."""
     info_data: Tensor
-    """The bytes behind ``info``."""
+    """The UTF-8 bytes of the JSON behind ``info``."""
     info_offsets: Tensor
+    """[B + 1]: where each row's bytes lie in ``info_data``."""
     totals: TensorDict
-    """On a micro-batch, the whole batch's loss denominators. Indexing and ``cat`` drop them."""
+    """On a micro-batch, the whole batch's denominators, for the losses. Indexing and ``cat`` drop them."""
 
     def __post_init__(self) -> None:
         self.validate()
@@ -92,14 +83,18 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
     ) -> Self:
         """A batch from one entry a row. Each row is an episode, and each run of its mask is a turn.
 
-        Rows with the same ``group`` label form a group. Labels mean nothing outside this call, so two
-        batches never share a group by chance. Without labels, each row is a group of its own.
+        Args:
+            ids: Each row's token ids, prompt included.
+            mask: True on the tokens that the policy wrote.
+            log_probs: Each token's log-prob when it was sampled, and 0 off the mask.
+            reward: Each row's reward, or None for an unscored row.
+            group: Rows with the same label form a group. Labels mean nothing outside this call, so two
+                batches never share a group by chance. A row with no label is a group of its own.
+            info: A string or JSON value for each row.
         """
         offsets, tokens = building.flatten_rows(ids, mask, log_probs)
         rows = building.row_fields(reward, group, len(ids))
-        return cls.from_flat(
-            tokens["ids"], offsets, tokens["mask"], tokens.get("log_probs"), rows=rows, info=info
-        )
+        return cls.from_flat(offsets=offsets, rows=rows, info=info, **tokens)
 
     @classmethod
     def from_flat(
@@ -108,8 +103,8 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         offsets: Any,
         mask: Any,
         log_probs: Any = None,
-        version: Any = None,
         *,
+        version: Any = None,
         rows: Mapping[str, Any] | None = None,
         turns: Mapping[str, Any] | None = None,
         turn_offsets: Any = None,
@@ -117,10 +112,21 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
     ) -> Self:
         """A batch from flat lists, arrays or tensors, on the device of ``ids``.
 
-        ``rows`` and ``turns`` give fields by name, users' own as "extra.name". A scalar fills its column.
+        A scalar in place of a built-in field fills it.
+
+        Args:
+            ids: [T] Token ids, row after row.
+            offsets: [B + 1] Where each row starts, and then T.
+            mask: [T] True on the tokens that the policy wrote.
+            log_probs: [T] Each token's log-prob when it was sampled, and 0 off the mask.
+            version: [T] The version of the policy that sampled each token.
+            rows: Fields of ``Rows`` by name, and your own as ``"extra.name"``.
+            turns: The same for ``Turns``. By default each run of the mask is a turn.
+            turn_offsets: [B + 1] Where each row's turns start, and then M. Goes with ``turns``.
+            info: A string or JSON value for each row.
         """
         tokens = {"ids": ids, "mask": mask, "log_probs": log_probs, "version": version}
-        columns = building.flat_columns(offsets, tokens, rows or {}, turns, turn_offsets, info)
+        columns = building.flat_columns(offsets, tokens, rows, turns, turn_offsets, info)
         checks.check(columns)
         device = ids.device if isinstance(ids, Tensor) else "cpu"
         return cls.from_columns({key: values.to(device) for key, values in columns.items()})
@@ -129,13 +135,16 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
     def from_padded(
         cls,
         data: LLMInput | LLMOutput,
+        *,
         reward: Sequence[float | None] | None = None,
         group: Sequence[Hashable] | None = None,
     ) -> Self:
-        """A batch from padded tensors. Their masks or unpadded lists say where rows end."""
-        rows = building.row_fields(reward, group, len(data.tokens))
-        fields: dict[str, Any] = padded.unpadded_fields(data)
-        return cls.from_flat(**fields, rows=rows)
+        """A batch from padded ``data``, whose masks or unpadded lists say where rows end.
+
+        ``reward`` and ``group`` are as in ``from_lists``.
+        """
+        fields = padded.unpadded_fields(data)
+        return cls.from_flat(**fields, rows=building.row_fields(reward, group, len(data.tokens)))
 
     @classmethod
     def from_jagged(
@@ -143,62 +152,52 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         ids: Tensor,
         mask: Tensor,
         log_probs: Tensor | None = None,
+        *,
         reward: Sequence[float | None] | None = None,
         group: Sequence[Hashable] | None = None,
     ) -> Self:
-        """A batch from nested tensors."""
-        split = None if log_probs is None else log_probs.unbind()
-        rows: Any = (ids.unbind(), mask.unbind(), split)
-        return cls.from_lists(rows[0], rows[1], rows[2], reward, group).to(ids.device)
+        """As ``from_lists``, with nested tensors for ``ids``, ``mask`` and ``log_probs``."""
+        return cls.from_lists(*building.unnested(ids, mask, log_probs), reward, group).to(ids.device)
 
     @classmethod
-    def from_columns(cls, columns: Columns, totals: Mapping[str, Tensor] | None = None) -> Self:
-        """The inverse of ``columns``. It copies and checks nothing: call ``validate`` on outside data."""
-        device = columns["offsets"].device
-        fields: dict[str, dict[str, Any]] = {"rows": {}, "turns": {}, "tokens": {}}
-        extras: dict[str, Columns] = {"rows": {}, "turns": {}, "tokens": {}}
-        for key, values in columns.items():
-            part, _, name = key.partition(".")
-            if part in fields:
-                (fields if key in DTYPES else extras)[part][name.removeprefix("extra.")] = values
-        entries: dict[str, Any] = {name: columns[key] for name, key in _OWN_COLUMNS.items()}
-        for part, first in (("rows", "reward"), ("turns", "role"), ("tokens", "ids")):
-            size = fields[part][first].shape
-            fields[part]["extra"] = plain(extras[part], size, device)
-            entries[part] = wrap(PARTS[part], fields[part], size, device)
-        entries["totals"] = plain(dict(totals or {}), _SCALAR, device)
-        return wrap(cls, entries, _SCALAR, device)
+    def from_columns(cls, columns: Columns) -> Self:
+        """The inverse of ``columns()``. It copies and checks nothing: call ``validate`` on outside data."""
+        require_type("columns", columns, dict, "a dict of tensors, as from batch.columns()")
+        return assemble(cls, columns, {})
 
     @classmethod
     def cat(cls, batches: Iterable["Trajectories"], dim: int = 0) -> Self:
-        """The batches' rows, in order. They must have the same extra fields."""
-        _check_dim(dim)
-        return cls.from_columns(selection.concatenate([batch.columns() for batch in batches]))
+        """The rows of ``batches``, in order. They must have the same extra fields. ``dim`` can only be 0."""
+        require_row_dim(dim)
+        columns = [batch.columns() for batch in list_of("batches", batches, Trajectories)]
+        return cls.from_columns(selection.concatenate(columns))
 
-    @classmethod
-    def load(cls, path: str | PathLike[str], device: torch.device | str | None = None) -> Self:
-        """Open what ``save`` or ``memmap`` wrote. Nothing is unpickled, and no edit reaches the files."""
-        return load_saved(cls, Path(path))._map(lambda key, values: values.as_subclass(Tensor).to(device))
+    # Saving it
 
-    load_memmap = load  # type: ignore[assignment]
-
-    def save(self, prefix: str | PathLike[str], **options: Any) -> Self:
-        """Write a folder, and give the batch as loaded from it. ``options`` are those of ``memmap``.
+    def save(self, path: str | PathLike[str]) -> Self:
+        """Write a folder at ``path``, and give the batch as loaded from it.
 
         An earlier save there is replaced only once this one is whole. What was loaded from it stays as it is.
         """
-        write_saved(self, Path(prefix), options)
-        return self.load(prefix)
+        write_saved(self, Path(path))
+        return self.load(path)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], *, device: torch.device | str | None = None) -> Self:
+        """Map the folder that ``save`` or ``memmap`` wrote at ``path``, or copy it to ``device``.
+
+        Nothing is unpickled, and no edit reaches the files.
+        """
+        return load_saved(cls, Path(path))._map(lambda key, values: values.as_subclass(Tensor).to(device))
+
+    load_memmap = load  # type: ignore[assignment]
+    """tensordict's name for ``load``."""
 
     # Reading it
 
     def columns(self) -> Columns:
         """Every field in one flat dict, with keys such as "rows.reward" and "tokens.extra.values"."""
-        entries = entries_of(self)
-        columns = {key: entries[name] for name, key in _OWN_COLUMNS.items() if name in entries}
-        for part in PARTS:
-            columns |= part_columns(part, entries[part]) if part in entries else {}
-        return columns
+        return columns_of(self)
 
     def validate(self) -> None:
         """Raise ValueError, naming the field and the row, if an edit has broken an invariant."""
@@ -210,6 +209,11 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         return self.offsets.diff()
 
     @property
+    def cut_short(self) -> Tensor:
+        """[B]: whether the row's episode ended at a limit on tokens, context, turns or time."""
+        return torch.isin(self.rows.finish, self.rows.finish.new_tensor(CUT_SHORT))
+
+    @property
     def info(self) -> Info:
         """One string or JSON value a row, None by default. Assign a list to set them."""
         return Info(self.info_data, self.info_offsets)
@@ -217,11 +221,11 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "info":
             data, offsets = info_columns(value, len(self)).values()
-            vars(self)["_tensordict"].update({"info_data": data, "info_offsets": offsets})
+            set_entries(self, {"info_data": data, "info_offsets": offsets})
         elif name.startswith("_"):
             object.__setattr__(self, name, value)
-        elif name == "totals" or name in Trajectories.__annotations__.keys() - entries_of(self):  # __init__
-            vars(self)["_tensordict"].set(name, value)
+        elif name in Trajectories.__annotations__.keys() - entries_of(self):  # within __init__
+            set_entries(self, {name: value})
         else:
             raise AttributeError(
                 f"Cannot set {name} on Trajectories. Set a part's field (batch.rows.advantage = ...), "
@@ -229,46 +233,37 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
             )
 
     def to_lists(self) -> dict[str, list[Any]]:
-        """The five arguments of ``from_lists``, as plain lists. ``group`` holds the groups' ids."""
+        """The first five arguments of ``from_lists``, as plain lists. ``group`` holds the groups' ids."""
         return building.row_lists(self.columns())
 
-    def per_token(self, values: Tensor) -> Tensor:
-        """Spread one value a row, [B, ...], over the rows' tokens, [T, ...]."""
-        _check_length("per_token", values, len(self), "row")
-        return values.index_select(0, row_index(self.offsets, len(self.tokens.ids)))
-
-    def pad(self, values: Tensor, fill: float = 0, side: Side = "right") -> Tensor:
-        """Lay one value a token, [T, ...], out as [B, longest, ...]. Differentiable."""
-        _check_length("pad", values, len(self.tokens.ids), "token")
-        return padded.spread(values, padded.real_slots(self.lengths, side), fill)
-
-    def unpad(self, values: Tensor, side: Side = "right") -> Tensor:
-        """The inverse of ``pad``."""
-        real = padded.real_slots(self.lengths, side)
-        if values.shape[:2] != real.shape:
-            raise ValueError(f"unpad needs shape {list(real.shape)}, not {list(values.shape)}")
-        return values[real]
-
     def to_padded(self, pad_id: int, side: Side = "right") -> LLMData:
-        """Whole rows as ``tokens``, with ``attention_mask``, ``response_mask`` and ``log_probs``."""
-        if pad_id is None:
-            raise ValueError("pad_id is None. Any id will do, such as the tokenizer's eos_token_id.")
-        real = padded.real_slots(self.lengths, side)
-        return LLMData(
-            tokens=padded.spread(self.tokens.ids, real, pad_id),
-            attention_mask=real,
-            response_mask=padded.spread(self.tokens.mask, real, False),
-            log_probs=padded.spread(self.tokens.log_probs, real, 0.0),
-            batch_size=[len(self)],
-        )
+        """Whole rows as ``tokens``, with ``attention_mask``, ``response_mask`` and ``log_probs``.
+
+        The padding is ``pad_id``, and goes on ``side``.
+        """
+        return padded.from_tokens(self.tokens, padded.real_slots(self.lengths, side), pad_id)
 
     def to_jagged(self, values: Tensor | None = None) -> Tensor:
-        """One value a token (the ids by default) as a jagged tensor, with no copy."""
-        values = self.tokens.ids if values is None else values
-        _check_length("to_jagged", values, len(self.tokens.ids), "token")
+        """Per-token ``values``, [T, ...], as a jagged tensor, with no copy. By default, the ids."""
+        values = self.tokens.ids if values is None else self._each("token", values)
         # Without the longest length, torch would later pad such a tensor to the total token count.
-        longest = int(self.lengths.max()) if len(self) else 0
-        return torch.nested.nested_tensor_from_jagged(values, self.offsets, max_seqlen=longest)
+        return torch.nested.nested_tensor_from_jagged(values, self.offsets, max_seqlen=longest(self.lengths))
+
+    def pad(self, values: Tensor, *, fill: float = 0, side: Side = "right") -> Tensor:
+        """Lay ``values``, [T, ...], out as [B, longest, ...], with ``fill`` on ``side``. Differentiable."""
+        return padded.spread(self._each("token", values), padded.real_slots(self.lengths, side), fill)
+
+    def unpad(self, values: Tensor, *, side: Side = "right") -> Tensor:
+        """The inverse of ``pad``: ``values``, [B, longest, ...] and padded on ``side``, as [T, ...]."""
+        return padded.picked(values, padded.real_slots(self.lengths, side))
+
+    def per_token(self, values: Tensor) -> Tensor:
+        """Spread per-row ``values``, [B, ...], over the rows' tokens, [T, ...]."""
+        return self._each("row", values).index_select(0, row_index(self.offsets, len(self.tokens.ids)))
+
+    def _each(self, unit: Literal["row", "token"], values: Tensor) -> Tensor:
+        like = self.rows.reward if unit == "row" else self.tokens.ids
+        return one_each("values", values, like, unit, trailing=True)
 
     def __repr__(self) -> str:
         return summarize(self.columns())
@@ -280,10 +275,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
 
     def __eq__(self, other: object) -> bool:
         """True if every field is the same, ids included. NaN equals NaN."""
-        if not isinstance(other, Trajectories):
-            return False
-        ours, theirs = self.columns(), other.columns()
-        return ours.keys() == theirs.keys() and all(_same(ours[key], theirs[key]) for key in ours)
+        return isinstance(other, Trajectories) and same_columns(self.columns(), other.columns())
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -297,7 +289,6 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         return len(self) > 0
 
     def __getitem__(self, index: Any) -> Self:
-        """The chosen rows, as a batch. An integer or a plain slice gives a view that copies no tokens."""
         return self.from_columns(selection.select(self.columns(), index))
 
     __getitems__ = __getitem__
@@ -306,67 +297,87 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         return (self[row] for row in range(len(self)))
 
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
-        """Views of ``sizes`` rows each, as ``torch.split`` gives."""
-        _check_dim(dim)
+        """Views of ``sizes`` rows each, as ``torch.split`` gives. ``dim`` can only be 0."""
+        require_row_dim(dim)
         counts = map(len, self.rows.reward.split(sizes))
         return tuple(self[start:stop] for start, stop in pairwise(accumulate(counts, initial=0)))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
-        """At most ``chunks`` views, as ``torch.chunk`` gives."""
+        """At most ``chunks`` views, as ``torch.chunk`` gives. ``dim`` can only be 0."""
         return self.split([len(rows) for rows in self.rows.reward.chunk(chunks)], dim)
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
-        _check_dim(dim)
-        return tuple(self[row] for row in range(len(self)))
+        """A view of each row. ``dim`` can only be 0."""
+        require_row_dim(dim)
+        return tuple(self)
 
-    def micro_batches(self, max_tokens: int, **options: Any) -> list["Trajectories"]:
-        """Cut the batch into pieces of at most ``max_tokens``, counting each shared prefix once.
+    def micro_batches(
+        self,
+        max_tokens: int,
+        *,
+        together: Literal["episode", "group"] | None = None,
+        share_prefixes: bool = True,
+        shard: tuple[int, int] | None = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+    ) -> list["Trajectories"]:
+        """Cut the batch into pieces of whole rows, whose losses' gradients add up to the batch's.
 
-        Each piece carries the whole batch's loss denominators, so their gradients add up to the batch's.
+        Under ``torch.distributed`` every rank must call this with its own batch, unless it passes ``shard``.
+        All get the same number of pieces, and denominators summed over the ranks. A rank with too few rows
+        gets some empty pieces, which it scores like any other.
+
+        Args:
+            max_tokens: The most tokens in a piece, each shared prefix counting once.
+            together: Never part the rows of an ``"episode"``, or of a ``"group"``. By default, episodes and
+                groups of two stay whole where they fit.
+            share_prefixes: Turn off to count every token, for ``pack`` or a model that shares no prefix.
+            shard: ``(rank, ranks)`` where all ranks hold the same batch: give this rank's even share of it,
+                with no communication. ``(0, 1)`` ignores the other ranks.
+            process_group: The ranks that average their gradients, if not all.
         """
-        from llm_data.scoring.micro_batches import micro_batches
+        from llm_data.scoring.micro_batches import cut, row_sets  # scoring is built on this module
 
-        return micro_batches(self, max_tokens, **options)
+        return cut(row_sets(self, max_tokens, together, share_prefixes), shard, process_group)
 
     def with_mask(self, keep: Tensor) -> Self:
         """The same rows, training only the policy's tokens where ``keep``, [T], is true."""
-        keep = coerce(keep, torch.bool, "keep").to(self.offsets.device)
-        _check_length("with_mask", keep, len(self.tokens.ids), "token")
-        columns, mask = self.columns(), self.tokens.mask & keep
-        columns["tokens.mask"] = mask
-        columns["tokens.log_probs"] = torch.where(mask, self.tokens.log_probs, 0.0)
-        columns["tokens.version"] = torch.where(mask, self.tokens.version, -1)
-        return self.from_columns(columns)
+        keep = coerce(one_each("keep", keep, self.tokens.mask), torch.bool, "keep")
+        return self.from_columns(selection.narrow_mask(self.columns(), keep))
 
     # Copying and moving
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Move to a device, as ``Tensor.to`` does. A dtype applies only to floating-point extra fields."""
+        """Move, with the arguments of ``Tensor.to``. A dtype applies only to floating-point extra fields."""
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
 
         def move(key: str, values: Tensor) -> Tensor:
-            cast = dtype if ".extra." in key and values.is_floating_point() else None
+            cast = dtype if is_castable(tuple(key.split(".")), values) else None
             return values.to(device, cast, non_blocking)
 
         return self._map(move)
 
     def cpu(self) -> Self:
+        """The batch on the CPU."""
         return self.to("cpu")
 
     def cuda(self, device: int | None = None) -> Self:
+        """The batch on the GPU numbered ``device``, or on the current one."""
         return self.to("cuda" if device is None else device)
 
     def pin_memory(self) -> Self:
+        """A copy in pinned memory, for a faster move to a GPU."""
         return self._map(lambda key, values: values.pin_memory())
 
     def clone(self, recurse: bool = True) -> Self:
-        """A copy. With ``recurse=False`` it shares the tensors, but takes assignments of its own."""
+        """A copy that shares nothing. With ``recurse=False``, the same as ``copy``."""
         return self._map(lambda key, values: values.clone() if recurse else values)
 
     def copy(self) -> Self:
+        """A batch that shares the tensors, but takes assignments of its own."""
         return self.clone(recurse=False)
 
     def detach(self) -> Self:
+        """The same batch, with no field that carries a gradient."""
         return self._map(lambda key, values: values.detach())
 
     __copy__ = copy
@@ -377,51 +388,18 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling a view would take the whole tensor that it looks into.
         own = self._map(lambda key, v: v.clone() if v.untyped_storage().nbytes() > v.nbytes else v)
-        return _rebuild, (own.columns(), entries_of(own.totals))
+        return assemble, (type(self), own.columns(), entries_of(own.totals))
 
     def _map(self, change: Callable[[str, Tensor], Tensor]) -> Self:
+        columns = {key: change(key, values) for key, values in self.columns().items()}
         totals = {} if self.totals is None else entries_of(self.totals)
-        return self.from_columns(
-            {key: change(key, values) for key, values in self.columns().items()},
-            {key: change("totals", values) for key, values in totals.items()},
-        )
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name = {"concat": "cat", "concatenate": "cat"}.get(func.__name__, func.__name__)
-        if name not in ("cat", "split", "chunk", "unbind", "clone"):
-            inherited.refuse(f"torch.{name}")
-        return getattr(cls, name)(*args, **(kwargs or {}))
+        return assemble(type(self), columns, {key: change("totals", v) for key, v in totals.items()})
 
 
-def require_batch(batch: object) -> None:
+act_on_rows_only(Trajectories)
+
+
+def require_batch(batch: Trajectories) -> Trajectories:
+    """``batch`` itself, once it is sure to be one."""
     require_type("batch", batch, Trajectories, "Trajectories, as from a collector or Trajectories.from_lists")
-
-
-def _rebuild(columns: Columns, totals: Columns) -> Trajectories:
-    return Trajectories.from_columns(columns, totals)
-
-
-def _collate(batch: Any, *, collate_fn_map: Any = None) -> Trajectories:
-    return batch if isinstance(batch, Trajectories) else Trajectories.cat(batch)
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    alike = (a.dtype, a.shape, a.device) == (b.dtype, b.shape, b.device)
-    return alike and bool(((a == b) | (a.isnan() & b.isnan())).all())
-
-
-def _check_dim(dim: int) -> None:
-    if dim != 0:
-        raise ValueError(f"Trajectories have only rows, dim 0, and no dim {dim}")
-
-
-def _check_length(method: str, values: Tensor, length: int, unit: str) -> None:
-    if values.shape[:1] != (length,):
-        raise ValueError(f"{method} needs one value a {unit}, [{length}, ...], not {list(values.shape)}")
-
-
-inherited.forbid_unsafe(Trajectories, inherited.defined_in(Trajectories, __name__))
-default_collate_fn_map[Trajectories] = _collate
+    return batch

@@ -1,17 +1,17 @@
 """Scores from logits that the caller already has."""
 
-from typing import Literal
-
 from torch import Tensor, nn
 
-from llm_data.record.trajectories import Trajectories
+from llm_data.arguments import require_type
+from llm_data.record.padded import Side, require_side
+from llm_data.record.trajectories import Trajectories, require_batch
 from llm_data.scoring.head import Choices, chunked_head
-from llm_data.scoring.scores import Scores
+from llm_data.scoring.scores import Scores, scores_of
 from llm_data.scoring.targets import Targets, targets_of
 
 
 def gather_scores(
-    logits: Tensor, batch: Trajectories, *, side: Literal["left", "right"] = "right", entropy: bool = False
+    logits: Tensor, batch: Trajectories, *, side: Side = "right", entropy: bool = False
 ) -> Scores:
     """What ``score`` would give, from a model's full logits or log-probs. The result is differentiable.
 
@@ -22,18 +22,19 @@ def gather_scores(
         side: Where padded rows have their padding.
         entropy: Also give ``entropy``.
     """
-    if side not in ("left", "right"):
-        raise ValueError(f"side is 'left' or 'right', not {side!r}")
+    require_type("logits", logits, Tensor, "a tensor, such as the model's output.logits")
+    require_side(side)
+    if logits.ndim < 2:
+        raise ValueError(f"logits need a last dimension for the vocabulary; got {list(logits.shape)}")
     words = logits.shape[-1]
-    targets = targets_of(batch, words)
+    targets = targets_of(require_batch(batch), words)
     sources = (_slots(logits, targets, side) - 1).to(logits.device)
     choices = Choices(targets.ids[targets.index], targets.temperature, entropy)
     result = chunked_head(nn.Identity(), logits.flatten(0, -2).index_select(0, sources), choices, words)
-    log_probs, entropies = result.to(batch.tokens.ids.device).unbind(1)
-    return Scores(targets.spread(log_probs), targets.spread(entropies) if entropy else None)
+    return scores_of(result.to(batch.tokens.ids.device), targets, entropy)
 
 
-def _slots(logits: Tensor, targets: Targets, side: str) -> Tensor:
+def _slots(logits: Tensor, targets: Targets, side: Side) -> Tensor:
     """Where each masked token is in the flattened logits."""
     lengths, total = targets.offsets.diff(), len(targets.ids)
     if logits.shape[:-1] in ((total,), (1, total)):

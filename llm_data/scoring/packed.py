@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm_data.kernels.ragged import positions
-from llm_data.record.trajectories import Trajectories
+from llm_data.kernels.ragged import longest, positions
+from llm_data.record.trajectories import Trajectories, require_batch
 
 IGNORED_LABEL = -100
 """The label that transformers' loss leaves out."""
@@ -18,7 +18,7 @@ class Packed:
     """A batch with no padding and no sharing. Index i along T is token i of the batch."""
 
     input_ids: Tensor
-    """[1, T]"""
+    """[1, T] The ids."""
     position_ids: Tensor
     """[1, T] From 0 in each row."""
     labels: Tensor
@@ -26,6 +26,7 @@ class Packed:
     cu_seqlens: Tensor
     """[B + 1] The offsets, in int32."""
     max_seqlen: int
+    """The length of the longest row."""
 
     def model_inputs(self) -> dict[str, Any]:
         """Keywords for a transformers model, which keeps rows apart only with no cache and no mask."""
@@ -41,11 +42,10 @@ class Packed:
 
 
 def pack(batch: Trajectories) -> Packed:
-    """Pack ``batch`` on its own device."""
-    ids = batch.tokens.ids
+    """Lay the rows of ``batch`` end to end, on its own device."""
+    ids = require_batch(batch).tokens.ids
     if len(ids) > torch.iinfo(torch.int32).max:
         raise ValueError(f"cu_seqlens is int32, so {len(ids)} tokens do not fit; pack micro-batches instead")
     position_ids = positions(batch.offsets, len(ids))
     labels = torch.where(batch.tokens.mask & (position_ids > 0), ids, IGNORED_LABEL)
-    longest = int(batch.lengths.max()) if len(batch) else 0
-    return Packed(ids[None], position_ids[None], labels[None], batch.offsets.int(), longest)
+    return Packed(ids[None], position_ids[None], labels[None], batch.offsets.int(), longest(batch.lengths))

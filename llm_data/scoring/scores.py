@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from llm_data.arguments import require_type
 from llm_data.kernels.ragged import gather_spans, offsets_of
-from llm_data.record.trajectories import Trajectories
+from llm_data.record.trajectories import Trajectories, require_batch
 from llm_data.scoring import rotary
 from llm_data.scoring.forward import Parts
 from llm_data.scoring.head import Choices, Squash, chunked_head, linear_head
@@ -25,6 +26,7 @@ class Scores:
 
     log_probs: Tensor
     """[T] Each masked token's log-prob at its row's ``log_prob_temperature``; 0 off the mask."""
+    _: KW_ONLY
     entropy: Tensor | None = None
     """[T] The entropy of the distribution that each masked token was scored under; 0 off the mask."""
     ref_log_probs: Tensor | None = None
@@ -55,7 +57,11 @@ def score(
         reference: Also give ``ref_log_probs``, under another model, or under this one within a context
             such as PEFT's ``model.disable_adapter``.
     """
-    with stage("score", tokens=len(batch.tokens.ids)):
+    require_type("model", model, nn.Module, "a loaded torch.nn.Module")
+    require_type(
+        "reference", reference, Callable | None, "a model, or a method such as model.disable_adapter"
+    )
+    with stage("score", tokens=len(require_batch(batch).tokens.ids)):
         ref_log_probs = None
         if reference is not None:  # first, so that DDP's last forward is the one that backward follows
             other, context = (
@@ -69,6 +75,8 @@ def score(
 def _score(model: nn.Module, batch: Trajectories, entropy: bool, hidden: bool) -> Scores:
     parts = Parts(model)
     verdict = verdict_on(parts)
+    if hidden and verdict.squash is None:
+        raise ValueError("score cannot give this model's hidden states, as it cannot replace its head")
     targets = targets_of(batch, verdict.words)
     full_lengths = targets.offsets.diff()
     # A row's last masked token and all after it predict nothing that is scored, so they are not run.
@@ -82,16 +90,17 @@ def _score(model: nn.Module, batch: Trajectories, entropy: bool, hidden: bool) -
     sources = layout.slots[offsets_of(lengths)[targets.row] + targets.position - 1]
     distinct, copies = _distinct(sources, targets, verdict.words)
     choices = Choices(targets.ids[targets.index[distinct]], targets.temperature[distinct], entropy)
-    if hidden and verdict.squash is None:
-        raise ValueError(
-            "score cannot give this model's hidden states, as it cannot take the place of its head"
-        )
     result, states = _run(parts, verdict, layout, sources[distinct], choices)
 
     device = batch.tokens.ids.device
-    log_probs, entropies = result.to(device)[copies.to(device)].unbind(1)
-    scores = Scores(targets.spread(log_probs), targets.spread(entropies) if entropy else None)
+    scores = scores_of(result.to(device)[copies.to(device)], targets, entropy)
     return _with_hidden(scores, states.to(device), layout.slots, targets.offsets) if hidden else scores
+
+
+def scores_of(result: Tensor, targets: Targets, entropy: bool) -> Scores:
+    """From a head's [M, 2] for the masked tokens to [T] for all."""
+    log_probs, entropies = result.unbind(1)
+    return Scores(targets.spread(log_probs), entropy=targets.spread(entropies) if entropy else None)
 
 
 def _distinct(sources: Tensor, targets: Targets, words: int) -> tuple[Tensor, Tensor]:
@@ -114,10 +123,8 @@ def _run(
     def head(own: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         chosen = states.index_select(0, sources.to(states.device))
         # Anything but a bare linear layer (LoRA, quantized, split over devices) must run its own forward.
-        if getattr(own, "__func__", None) is nn.Linear.forward and type(parts.head.weight) in (
-            Tensor,
-            nn.Parameter,
-        ):
+        linear = getattr(own, "__func__", None) is nn.Linear.forward
+        if linear and type(parts.head.weight) in (Tensor, nn.Parameter):
             return linear_head(chosen, parts.head.weight, parts.head.bias, choices, squash)
         return chunked_head(lambda part: squash(own(part[None])[0]), chosen, choices, verdict.words)
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from llm_data.kernels.ragged import longest
+from llm_data.record.parts import renormalised
+from llm_data.record.refusals import refuse_rows, refuse_tokens
 from llm_data.record.trajectories import Trajectories
 
 
@@ -29,30 +32,28 @@ def targets_of(batch: Trajectories, words: int) -> Targets:
     ids, offsets, rows = batch.tokens.ids.cpu(), batch.offsets.cpu(), batch.rows
     index = batch.tokens.mask.cpu().nonzero()[:, 0]
     row = torch.searchsorted(offsets, index, right=True) - 1
-    position, temperature = index - offsets[row], rows.log_prob_temperature.cpu()[row]
-    truncated = ((rows.log_prob_top_k > 0) | (rows.log_prob_top_p < 1)).cpu()[row]
-    _refuse(
-        row[position == 0], "its first token is masked true, but nothing comes before it to predict it from"
+    position, temperature = index - offsets[row], rows.log_prob_temperature.cpu()
+    scored = row.bincount(minlength=len(batch)) > 0
+    refuse_rows(
+        row[position == 0].bincount() > 0,
+        "its first token is masked true, but nothing comes before it to predict it from.",
     )
-    _refuse(row[~(temperature > 0)], "its log_prob_temperature is not positive (a greedy row's is 1)")
-    _refuse(
-        row[truncated],
+    refuse_rows(
+        scored & ~(temperature > 0), "its log_prob_temperature is not positive (a greedy row's is 1)."
+    )
+    refuse_rows(
+        scored & renormalised(rows).cpu(),
         "its log-probs reflect top-k or top-p, and a ratio between those and a full softmax would be wrong. "
         "Record full log-probs when sampling; or set rows.log_prob_top_k to 0 and rows.log_prob_top_p to 1, "
-        "and replace tokens.log_probs with the scores",
+        "and replace tokens.log_probs with the scores.",
     )
-    if len(ids) and ids.max() >= words:
-        worst = torch.searchsorted(offsets, ids.argmax()[None], right=True) - 1
-        _refuse(worst, f"it has id {ids.max()}, but the model has {words} words. Is this its tokenizer?")
-    return Targets(ids, offsets, index, row, position, temperature)
+    if len(ids) and (largest := ids.max()) >= words:
+        problem = f"it has id {largest}, but the model has {words} words. Is this its tokenizer?"
+        refuse_tokens(ids == largest, offsets, problem)
+    return Targets(ids, offsets, index, row, position, temperature[row])
 
 
 def refuse_past(positions: int | None, lengths: Tensor) -> None:
     """Refuse a row that would run off the model's table of positions, which on a GPU is fatal."""
-    if positions is not None and (lengths > positions).any():
-        _refuse(lengths.argmax()[None], f"it needs {lengths.max()} positions, but the model has {positions}")
-
-
-def _refuse(rows: Tensor, reason: str) -> None:
-    if len(rows):
-        raise ValueError(f"Cannot score row {rows[0]}: {reason}")
+    if positions is not None and (most := longest(lengths)) > positions:
+        refuse_rows(lengths == most, f"it needs {most} positions, but the model has {positions}.")

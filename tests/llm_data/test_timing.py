@@ -50,7 +50,7 @@ def test_each_second_goes_to_the_innermost_stage_or_is_unaccounted_for(clock):
 
 
 def test_a_wait_is_charged_to_what_others_were_doing_and_overlaps_count_once(clock):
-    first, second, tool = stage("generate", 10), stage("generate", 20), stage("env")
+    first, second, tool = stage("generate", tokens=10), stage("generate", tokens=20), stage("env")
     with StageTimer() as timer:
         elsewhere(first.__enter__)
         with stage("optimizer"):
@@ -103,6 +103,14 @@ def test_the_trace_keeps_the_latest_spans(clock, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     spans = [(event["name"], event["ph"], event["ts"], event.get("dur")) for event in events if "ts" in event]
     assert spans == [('a "new" one', "X", 1e6, 1e6), ("env", "b", 2e6, None), ("env", "e", 2e6, None)]
+
+
+def test_a_count_of_tokens_may_be_a_tensor(clock, tmp_path):
+    with StageTimer() as timer, stage("score", tokens=torch.tensor(6)):
+        clock.now += 2
+    timer.save_chrome_trace(tmp_path / "trace.json")
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"][0]["args"] == {"tokens": 6}
+    assert json.loads(json.dumps(timer.to_dict()))["time/score/tokens_per_second"] == 3
 
 
 @pytest.mark.gpu

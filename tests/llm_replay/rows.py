@@ -25,7 +25,7 @@ def numbered(numbers, group=4, version=0, reward=None):
         np.cumsum([0, *map(len, rows)]),
         mask,
         -(ids % 97) / 16 * mask + 0.0,
-        np.where(mask, version, -1),
+        version=np.where(mask, version, -1),
         rows={
             "reward": numbers if reward is None else reward,
             "group_id": [number // group for number in numbers],

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 
+from llm_data.record.columns import plain
 from llm_data.record.fields import DTYPES, FIELDS, OFFSETS
-from llm_data.record.parts import plain
 from llm_data.record.trajectories import Trajectories
 from llm_replay.encoding.layout import PER_INFO_BYTE, PER_ROW, PER_TOKEN, PER_TURN
 

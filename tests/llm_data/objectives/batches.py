@@ -44,7 +44,9 @@ def steps_by_episode(batch):
 def near(batch, seed, spread=0.3):
     """Scores about the recorded log-probs, as leaves of the graph."""
     noise, entropy = torch.randn(2, len(batch.tokens.ids), generator=torch.Generator().manual_seed(seed))
-    return Scores((batch.tokens.log_probs + spread * noise).requires_grad_(), entropy.abs().requires_grad_())
+    return Scores(
+        (batch.tokens.log_probs + spread * noise).requires_grad_(), entropy=entropy.abs().requires_grad_()
+    )
 
 
 class Bigram(torch.nn.Module):

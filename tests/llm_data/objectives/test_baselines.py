@@ -80,7 +80,7 @@ def test_whitening_reads_only_the_mask():
     values, mask = torch.tensor([1.0, torch.nan, 3, 8]), torch.tensor([True, False, True, True])
     expected = (values - values[mask].mean()) / values[mask].std()
     torch.testing.assert_close(whiten(values, mask), expected.nan_to_num())
-    torch.testing.assert_close(whiten(values, mask, centre=False), (expected + 4).nan_to_num())
+    torch.testing.assert_close(whiten(values, mask, center=False), (expected + 4).nan_to_num())
     assert whiten(values, torch.zeros_like(mask)).tolist() == [0] * 4
     assert whiten(torch.tensor([2.0])).tolist() == [0]
 

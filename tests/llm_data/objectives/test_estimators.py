@@ -106,7 +106,7 @@ def test_gae_on_a_gpu_matches_the_cpu():
         ({"mask": torch.ones(2)}, "mask must hold"),
         ({"bootstrap": torch.ones(3)}, "bootstrap must hold one value a row"),
         ({"gamma": 1.5}, r"must be in \[0, 1\]"),
-        ({"masks": None}, "Unknown keywords"),
+        ({"masks": None}, "unexpected keyword"),
     ],
 )
 def test_bad_input_is_named(change, message):
@@ -150,9 +150,11 @@ def test_k1_and_k3_are_unbiased_and_k2_is_close():
     p, q = torch.tensor([0.5, 0.3, 0.2]).double(), torch.tensor([0.45, 0.33, 0.22]).double()
     exact = torch.distributions.kl_divergence(*map(torch.distributions.Categorical, (p, q))).item()
     for name, tolerance in (("k1", 1e-4), ("k2", 0.02), ("k3", 1e-4)):
-        assert (p * kl_estimate(p.log(), q.log(), name)).sum().item() == pytest.approx(exact, rel=tolerance)
+        assert (p * kl_estimate(p.log(), q.log(), estimator=name)).sum().item() == pytest.approx(
+            exact, rel=tolerance
+        )
     with pytest.raises(ValueError, match="Unknown KL estimator"):
-        kl_estimate(p, q, "k4")
+        kl_estimate(p, q, estimator="k4")
 
 
 def test_kl_as_a_reward_is_on_policy_tokens_only():
@@ -161,7 +163,7 @@ def test_kl_as_a_reward_is_on_policy_tokens_only():
         kl_rewards(batch, 0.5)
     batch.tokens.extra["ref_log_probs"] = torch.tensor([math.nan, -2, -1.5])
     assert kl_rewards(batch, 0.5).tolist() == [0, -0.5, 0.25]
-    assert kl_rewards(batch, 1, "k2", log_probs=torch.zeros(3)).tolist() == [0, -2, -1.125]
+    assert kl_rewards(batch, 1, estimator="k2", log_probs=torch.zeros(3)).tolist() == [0, -2, -1.125]
 
 
 def test_the_adaptive_coefficient_follows_the_clipped_error():
@@ -171,6 +173,8 @@ def test_the_adaptive_coefficient_follows_the_clipped_error():
     assert control.update(0, 10**6) > 0
     with pytest.raises(ValueError, match="NaN"):
         control.update(math.nan, 1)
+    with pytest.raises(ValueError, match="negative"):
+        control.update(6, -1)
 
 
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=5), st.integers(1, 4))

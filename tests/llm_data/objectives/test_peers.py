@@ -125,7 +125,7 @@ def test_the_reward_model_loss_matches_trl():
         peer, lambda **_: SimpleNamespace(logits=predicted[:, None]), {}
     )
     assert_same(
-        reward_model_loss(predicted, chosen_then_rejected(), centre_coef=0.05).loss, theirs, predicted
+        reward_model_loss(predicted, chosen_then_rejected(), center_coef=0.05).loss, theirs, predicted
     )
 
 

@@ -107,7 +107,9 @@ def test_metrics_are_means_over_trained_tokens():
     batch = one_row([0, -1, -1, -1])
     ratios = torch.tensor([2, 1, 0.5])
     scores = Scores(
-        torch.cat([torch.tensor([9.0]), ratios.log() - 1]), torch.tensor([9.0, 1, 2, 3]), -torch.ones(4)
+        torch.cat([torch.tensor([9.0]), ratios.log() - 1]),
+        entropy=torch.tensor([9.0, 1, 2, 3]),
+        ref_log_probs=-torch.ones(4),
     )
     metrics = {
         name: value.item() for name, value in policy_loss(scores, batch, kl_estimator="k1").metrics.items()
@@ -136,7 +138,7 @@ def test_a_per_token_advantage_overrides_the_rows():
 def test_wild_values_leave_the_loss_and_gradient_finite(preset, recorded):
     batch = one_row(recorded, advantage=-1.0)
     values = torch.tensor([math.nan, 1e4, -1], requires_grad=True)
-    result = policy_loss(Scores(values, values, values.detach() - 1), batch, preset)
+    result = policy_loss(Scores(values, entropy=values, ref_log_probs=values.detach() - 1), batch, preset)
     result.loss.backward()
     assert torch.stack([result.loss, *values.grad, *result.metrics.values()]).isfinite().all()
     assert values.grad[:2].tolist() == [0, 0]
@@ -178,7 +180,7 @@ def test_no_ratio_is_taken_between_a_truncated_and_a_full_log_prob(field, value)
         ({"preset": "grpo"}, "needs a reference"),
         ({"preset": "a2c"}, "entropy=True"),
         ({"clip_low": -0.1}, "cannot be negative"),
-        ({"clip": 0.1}, "Unknown settings"),
+        ({"clip": 0.1}, "unexpected keyword"),
         ({"old_log_probs": torch.zeros(2, 1)}, "old_log_probs must hold one value a token"),
     ],
 )
@@ -189,7 +191,7 @@ def test_bad_settings_are_named(options, message):
 
 def test_an_episode_drawn_twice_counts_twice():
     batch = Trajectories.from_lists([[1, 2], [1, 2, 3]], [[0, 1], [0, 1, 1]])[torch.tensor([0, 1, 0])]
-    assert reduce_loss(torch.tensor([0.0, 6, 0, 3, 3, 0, 6]), batch, "episode_mean") == 5
+    assert reduce_loss(torch.tensor([0.0, 6, 0, 3, 3, 0, 6]), batch, reduction="episode_mean") == 5
 
 
 @pytest.mark.gpu

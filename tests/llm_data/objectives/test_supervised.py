@@ -64,7 +64,7 @@ def test_the_reward_model_loss_is_bradley_terry_on_last_rows(seed):
     last = {int(batch.rows.episode_id[row]): int(row) for row in batch.rows.segment.argsort()}
     won, lost = predicted[torch.tensor([[last[episode] for episode in pair] for pair in pairs_of(batch)])].T
     expected = (-(won.exp() / (won.exp() + lost.exp())).log() + 0.1 * (won + lost) ** 2).mean()
-    assert_same(reward_model_loss(predicted, batch, centre_coef=0.1).loss, expected, predicted)
+    assert_same(reward_model_loss(predicted, batch, center_coef=0.1).loss, expected, predicted)
 
 
 @pytest.mark.parametrize(

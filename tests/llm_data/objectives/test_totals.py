@@ -40,7 +40,8 @@ def gradient(model, name, pieces):
     model.zero_grad()
     results = []
     for piece in pieces:
-        results.append(LOSSES[name][0](Scores(*model(piece.tokens.ids)), piece))
+        log_probs, entropy = model(piece.tokens.ids)
+        results.append(LOSSES[name][0](Scores(log_probs, entropy=entropy), piece))
         results[-1].loss.backward()
     return next(model.parameters()).grad.clone(), mean_metrics(results)
 

@@ -26,7 +26,7 @@ def test_padding_agrees_with_padded_lists_and_comes_back(batch, side):
     ]
     assert tokens_of(Trajectories.from_padded(data)) == tokens_of(batch)
     pairs = batch.tokens.extra["pair"]
-    assert torch.equal(batch.unpad(batch.pad(pairs, -1, side), side), pairs)
+    assert torch.equal(batch.unpad(batch.pad(pairs, fill=-1, side=side), side=side), pairs)
 
 
 @given(batches(min_rows=1))

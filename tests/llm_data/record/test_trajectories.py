@@ -6,27 +6,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tensordict import TensorDict
 from torch.utils.data import DataLoader
 
-from llm_data import Trajectories
+from llm_data import Finish, Trajectories
 from llm_data.record.fields import DTYPES
 from tests.llm_data.record.strategies import as_rows, batches
-
-
-@pytest.fixture
-def batch():
-    batch = Trajectories.from_lists(
-        ids=[[4, 49151], [4, 6, 7], [8]],
-        mask=[[0, 1], [0, 1, 1], [0]],
-        log_probs=[[0, -0.123456], [0, -1, -2], [0]],
-        reward=[1, 0.5, None],
-        group="p p q".split(),  # noqa: SIM905
-        info=["p", "p", {"q": "世界"}],
-    )
-    batch.tokens.extra["values"] = torch.arange(6.0)
-    batch.tokens.extra["experts"] = torch.arange(12).view(6, 2)
-    return batch
 
 
 @given(batches(min_rows=1), st.data())
@@ -139,7 +123,7 @@ def test_casts_leave_built_in_fields_alone(batch):
 
 
 def test_moving_takes_every_field_and_the_totals(batch):
-    micro = Trajectories.from_columns(batch.columns(), {"tokens": torch.tensor(3)})
+    (micro,) = batch.micro_batches(100)
     moved = micro.to("meta")
     assert all(values.is_meta for values in [*moved.columns().values(), moved.totals["tokens"]])
     assert pickle.loads(pickle.dumps(micro)).totals["tokens"] == 3
@@ -169,6 +153,13 @@ def test_with_mask_only_narrows(batch):
     assert batch.tokens.mask.sum() == 3
 
 
+def test_an_episode_is_cut_short_only_by_a_limit():
+    batch = Trajectories.from_lists([[1]] * len(Finish), [[0]] * len(Finish))
+    batch.rows.finish = list(Finish)
+    names = {finish.name for finish, cut in zip(Finish, batch.cut_short, strict=True) if cut}
+    assert names == {"LENGTH", "CONTEXT", "TURNS", "TIME"}
+
+
 def test_gradients_flow_through_chosen_rows(batch):
     values = batch.tokens.extra["values"].requires_grad_()
     batch[[1, 1]].tokens.extra["values"].sum().backward()
@@ -179,48 +170,6 @@ def test_strings_in_extra_are_pointed_to_info(batch):
     batch.rows.extra["tag"] = ["a", "b", "c"]
     with pytest.raises(TypeError, match=r"rows.extra\['tag'\].*batch.info"):
         batch[0]
-
-
-def test_an_edit_of_a_loaded_batch_never_reaches_its_files(batch, tmp_path):
-    batch.memmap(tmp_path / "batch")
-    loaded = Trajectories.load_memmap(tmp_path / "batch")
-    loaded.tokens.ids.zero_()
-    loaded.rows.advantage = 1
-    assert Trajectories.load(tmp_path / "batch") == TensorDict.load(tmp_path / "batch") == batch
-    assert not [path for path in tmp_path.rglob("*") if "pickle" in path.name]
-
-
-def test_saving_over_a_folder_leaves_what_was_loaded_from_it(batch, tmp_path):
-    loaded = batch.save(tmp_path / "batch")
-    (tmp_path / "batch" / "notes.txt").write_text("mine")
-    loaded[1:].save(tmp_path / "batch")
-    assert (loaded, Trajectories.load(tmp_path / "batch")) == (batch, batch[1:])
-    assert {path.name for path in (tmp_path / "batch").iterdir()} == {"_tensordict", "meta.json", "notes.txt"}
-
-
-def test_a_save_that_fails_leaves_the_earlier_one(batch, tmp_path):
-    batch.save(tmp_path / "batch")
-    broken = batch[1:]
-    broken.tokens.extra["sparse"] = torch.zeros(len(broken.tokens)).to_sparse()
-    with pytest.raises(RuntimeError):
-        broken.save(tmp_path / "batch")
-    assert Trajectories.load(tmp_path / "batch") == batch
-
-
-@pytest.mark.parametrize("name", ["ids.memmap", "values.memmap"])
-@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"\0" * 8)])
-def test_a_damaged_folder_is_refused(batch, tmp_path, name, damage):
-    batch.save(tmp_path / "batch")
-    damage(next(tmp_path.rglob(name)))
-    with pytest.raises(ValueError, match=name.removesuffix(".memmap")):
-        Trajectories.load(tmp_path / "batch")
-
-
-def test_loading_never_unpickles(batch, tmp_path):
-    batch.save(tmp_path / "batch")
-    (tmp_path / "batch" / "other.pickle").write_bytes(pickle.dumps({}))
-    with pytest.raises(ValueError, match="pickle"):
-        Trajectories.load(tmp_path / "batch")
 
 
 def test_info_is_a_copy_and_can_be_replaced(batch):

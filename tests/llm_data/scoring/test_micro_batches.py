@@ -96,7 +96,7 @@ def test_a_row_over_the_budget_is_refused():
 
 @pytest.mark.parametrize("options", [{"max_tokens": 0}, {"shard": (2, 2)}, {"together": "rows"}])
 def test_bad_arguments_are_refused(options):
-    with pytest.raises(ValueError, match="micro_batches needs"):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         numbered([[1, 2]]).micro_batches(**({"max_tokens": 8} | options))
 
 

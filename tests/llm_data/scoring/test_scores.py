@@ -91,17 +91,17 @@ def test_the_first_token_of_a_reply_and_its_stop_token_are_scored():
 def test_log_probs_that_are_no_full_softmax_are_refused(model, field, value, message):
     batch = replies([4, 5], [4, 6])
     getattr(batch.rows, field)[1] = value
-    with pytest.raises(ValueError, match=f"row 1: .*{message}"):
+    with pytest.raises(ValueError, match=f"Row 1: .*{message}"):
         score(model, batch)
 
 
 def test_a_masked_first_token_is_refused(model):
-    with pytest.raises(ValueError, match="row 1: its first token"):
+    with pytest.raises(ValueError, match="Row 1: its first token"):
         score(model, Trajectories.from_lists([[4, 5], [4, 5]], [[0, 1], [1, 1]]))
 
 
 def test_an_id_past_the_vocabulary_is_refused(model):
-    with pytest.raises(ValueError, match=f"row 1: it has id {WORDS}"):
+    with pytest.raises(ValueError, match=f"Row 1, token 1: it has id {WORDS}"):
         score(model, replies([4, 5], [4, WORDS]))
 
 
@@ -109,7 +109,7 @@ def test_an_id_past_the_vocabulary_is_refused(model):
 def test_a_row_past_a_table_of_positions_is_refused(kind, options):
     model = tiny_model(kind, max_position_embeddings=12, **options)
     assert (score(model, replies([4] * 13)).log_probs[1:] < 0).all()  # the last token is not run
-    with pytest.raises(ValueError, match="row 1: it needs 13 positions, but the model has 12"):
+    with pytest.raises(ValueError, match="Row 1: it needs 13 positions, but the model has 12"):
         score(model, replies([4, 5], [4] * 14))
 
 

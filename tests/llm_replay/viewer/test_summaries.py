@@ -15,7 +15,7 @@ def rows_of_three(versions, **rows):
     count = len(versions)
     flat = [version for pair in versions for version in (-1, *pair)]
     return Trajectories.from_flat(
-        [1, 2, 3] * count, range(0, 3 * count + 1, 3), [0, 1, 1] * count, None, flat, rows=rows
+        [1, 2, 3] * count, range(0, 3 * count + 1, 3), [0, 1, 1] * count, version=flat, rows=rows
     )
 
 
