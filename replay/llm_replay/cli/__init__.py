@@ -1,1 +1,1 @@
-"""The llm-replay command. Each public module here but ``main`` is one of its subcommands."""
+"""The llm-replay command. A subcommand is a module with ``add_arguments(parser)`` and ``run(args)``."""

@@ -3,39 +3,33 @@
 import argparse
 import json
 from dataclasses import replace
-from typing import Any
 
 from llm_data.auditing.checks import audit
 from llm_data.auditing.report import AuditReport, Finding
-from llm_replay.cli import _inputs
+from llm_replay.cli import inputs
 
 
-def add_parser(subparsers: Any) -> Any:
-    parser = subparsers.add_parser(
-        "audit",
-        help="find silent faults in rollouts",
-        epilog="Exits with 0 if there is no finding, 1 if there is one, and 2 if the audit could not run.",
-    )
-    _inputs.add_input_arguments(parser)
-    _inputs.add_model_arguments(parser)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 0 if there is no finding, 1 if there is one, and 2 if it could not run."
+    inputs.add_input_arguments(parser)
+    inputs.add_model_arguments(parser)
     add = parser.add_argument
-    add("--last", type=_inputs.positive, metavar="ROWS", help="audit only this many of the newest rows")
+    add("--last", type=inputs.positive, metavar="ROWS", help="audit only this many of the newest rows")
     add("--policy-version", type=int, metavar="N", help="the model's version (default: the rows' newest)")
     add("--max-lag", type=int, metavar="N", help="make it a finding when a token lags by more versions")
     add("--noise", type=float, help="the mean gap that sound sampling leaves (default: bfloat16's)")
     add("--strict", action="store_true", help="exit with 1 on a remark too")
     add("--json", action="store_true", help="print JSON")
-    return parser
 
 
 def run(args: argparse.Namespace) -> int:
-    tokenizer = _inputs.load_tokenizer(args)
-    with _inputs.open_rollouts(args.path, tokenizer) as source:
+    tokenizer = inputs.load_tokenizer(args)
+    with inputs.open_rollouts(args.path, tokenizer) as source:
         if not len(source):  # passing would tell a CI job that rollouts which were never written are sound
             raise ValueError(f"{args.path} holds no rows to audit")
         first = max(len(source) - args.last, 0) if args.last else 0
         batch = source[first:]
-    model = _inputs.load_model(args)
+    model = inputs.load_model(args)
     report = audit(
         batch, model, tokenizer, version=args.policy_version, max_lag=args.max_lag, noise=args.noise
     )

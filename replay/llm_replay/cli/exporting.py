@@ -6,20 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from llm_data.record.trajectories import Trajectories
-from llm_replay.cli._inputs import add_input_arguments, load_tokenizer, open_rollouts
-from llm_replay.cli._outputs import FORMATS, add_output_arguments, is_file_name, progress, write_file
+from llm_replay.cli.inputs import add_input_arguments, load_tokenizer, open_rollouts
+from llm_replay.cli.outputs import FORMATS, add_output_arguments, is_file_name, progress, write_file
 
 _BATCH_ROWS = 512
 
 
-def add_parser(subparsers: Any) -> Any:
-    parser = subparsers.add_parser(
-        "export", help="write rollouts as Parquet, Arrow, JSONL or an indexed data set"
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
     parser.add_argument("output", type=Path, help=f"a file that ends in {FORMATS}")
     add_output_arguments(parser)
-    return parser
 
 
 def run(args: argparse.Namespace) -> int:

@@ -16,9 +16,10 @@ from llm_data.files.forms import USUAL_COLUMNS, Chat
 from llm_data.files.indexed import IndexedDataset
 from llm_data.files.tables import count_trajectories, is_trajectory_file, iter_trajectories
 from llm_data.record.trajectories import Trajectories
-from llm_replay.cli._inputs import load_tokenizer
-from llm_replay.cli._outputs import (
+from llm_replay.cli.inputs import add_tokenizer_arguments, check_tokenizer, load_tokenizer
+from llm_replay.cli.outputs import (
     FORMATS,
+    INDEXED,
     add_output_arguments,
     is_file_name,
     progress,
@@ -28,13 +29,10 @@ from llm_replay.cli._outputs import (
 
 _BATCH_RECORDS = 256
 # Whoever ends the output so expects a file, or forgot the output, and would be puzzled by a store.
-_UNWRITTEN = (".json", ".ndjson", ".csv", ".tsv", ".txt", ".gz")
+_UNWRITTEN = (".json", ".ndjson", ".csv", ".tsv", ".txt", ".gz", *INDEXED)
 
 
-def add_parser(subparsers: Any) -> Any:
-    parser = subparsers.add_parser(
-        "import", help="tokenise conversations, or copy exported rows, into a store"
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "sources",
         type=Path,
@@ -45,8 +43,7 @@ def add_parser(subparsers: Any) -> Any:
     parser.add_argument(
         "output", type=Path, help=f"the folder of a new store, or a file that ends in {FORMATS}"
     )
-    parser.add_argument("--tokenizer", help="a name or a folder; chats need one")
-    parser.add_argument("--chat-template", type=Path, help="a Jinja file to use in place of the tokenizer's")
+    add_tokenizer_arguments(parser)
     parser.add_argument(
         "--column",
         type=_column,
@@ -61,7 +58,6 @@ def add_parser(subparsers: Any) -> Any:
         "--skip-bad", action="store_true", help="skip and count bad records instead of stopping"
     )
     add_output_arguments(parser)
-    return parser
 
 
 def run(args: argparse.Namespace) -> int:
@@ -88,7 +84,7 @@ def _column(text: str) -> tuple[str, str | None]:
 
 
 def _batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Iterator[Trajectories]:
-    if source.suffix in (".idx", ".bin"):
+    if source.suffix in INDEXED:
         dataset = IndexedDataset(source)
         total = len(dataset)
         spans = (range(total)[start : start + _BATCH_RECORDS] for start in range(0, total, _BATCH_RECORDS))
@@ -107,8 +103,7 @@ def _batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Iterator
 def _chat_batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Iterator[Trajectories]:
     reader = read_chats(source, columns=dict(args.column), skip_bad=args.skip_bad, encoding=args.encoding)
     total = count_records(reader)
-    if tokenizer is None:
-        raise ValueError(f"{source} is read as a file of chats, which needs --tokenizer")
+    check_tokenizer(tokenizer, source)
     chats = iter(reader)
     with progress(args, source.name, total, "records") as bar:
         while chunk := list(itertools.islice(chats, _BATCH_RECORDS)):

@@ -13,11 +13,9 @@ from llm_replay.disk.reader import StoreReader
 from llm_replay.encoding.layout import ENTRY_SIZE
 
 
-def add_parser(subparsers: Any) -> Any:
-    parser = subparsers.add_parser("info", help="say what a store or checkpoint holds")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, help="the folder of a store or checkpoint")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    return parser
 
 
 def run(args: argparse.Namespace) -> int:

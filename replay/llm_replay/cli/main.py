@@ -1,26 +1,32 @@
 """Look into stores of rollouts, check them, and move rows in and out."""
 
 import argparse
-import importlib
 import os
-import pkgutil
 import sys
 import traceback
 from collections.abc import Sequence
 
-from llm_replay import cli
+from llm_replay.cli import audit, exporting, importing, info, show, verify, view
+
+_COMMANDS = {
+    "info": (info, "say what a store or checkpoint holds"),
+    "verify": (verify, "check every row of a store, and exit with 1 if any file is damaged"),
+    "audit": (audit, "find silent faults in rollouts"),
+    "view": (view, "write an HTML page of charts, findings and conversations"),
+    "show": (show, "print episodes in the terminal"),
+    "import": (importing, "tokenise conversations, or copy exported rows, into a store"),
+    "export": (exporting, "write rollouts as Parquet, Arrow, JSONL or an indexed data set"),
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """A subcommand is a module with ``add_parser(subparsers)`` and ``run(args) -> int``."""
-    parser = argparse.ArgumentParser(prog="llm-replay", description=__doc__)
+    """No flag may be abbreviated, since a flag added later could change what an abbreviation means."""
+    parser = argparse.ArgumentParser(prog="llm-replay", description=__doc__, allow_abbrev=False)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for _, name, _ in pkgutil.iter_modules(cli.__path__):
-        if name != "main" and not name.startswith("_"):
-            command, known = importlib.import_module(f"{cli.__name__}.{name}"), set(subparsers.choices)
-            command.add_parser(subparsers)
-            for added in subparsers.choices.keys() - known:
-                subparsers.choices[added].set_defaults(run=command.run)
+    for name, (command, purpose) in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
     return parser
 
 

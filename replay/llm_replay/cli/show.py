@@ -3,31 +3,28 @@
 import argparse
 import os
 import sys
-from typing import Any
 
 import torch
 
-from llm_replay.cli import _inputs
+from llm_replay.cli import inputs
 from llm_replay.viewer.sampling import summary_of
 from llm_replay.viewer.terminal import episode_texts
 
 
-def add_parser(subparsers: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = subparsers.add_parser("show", help="print episodes in the terminal")
-    _inputs.add_input_arguments(parser)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    inputs.add_input_arguments(parser)
     parser.add_argument(
         "--row",
         type=int,
         default=0,
         help="start at this row's episode; a negative row counts from the newest",
     )
-    parser.add_argument("-n", "--episodes", type=_inputs.positive, default=5, help="default: %(default)s")
-    return parser
+    parser.add_argument("-n", "--episodes", type=inputs.positive, default=5, help="default: %(default)s")
 
 
 def run(args: argparse.Namespace) -> int:
-    tokenizer = _inputs.load_tokenizer(args)
-    with _inputs.open_rollouts(args.path, tokenizer) as source:
+    tokenizer = inputs.load_tokenizer(args)
+    with inputs.open_rollouts(args.path, tokenizer) as source:
         if not -len(source) <= args.row < len(source):
             raise ValueError(f"{args.path} has {len(source)} rows, and no row {args.row}")
         episode = summary_of(source)["rows.episode_id"]

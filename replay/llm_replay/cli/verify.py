@@ -2,18 +2,13 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from llm_replay.disk.inspection import inspect, salvage
 
 
-def add_parser(subparsers: Any) -> Any:
-    parser = subparsers.add_parser(
-        "verify", help="check every row of a store, and exit with 1 if any file is damaged"
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, help="the folder of a store or checkpoint, which is never changed")
     parser.add_argument("--salvage", type=Path, metavar="NEW", help="write the intact rows to a new store")
-    return parser
 
 
 def run(args: argparse.Namespace) -> int:

@@ -18,12 +18,17 @@ _TICK_NS = 20_000_000
 """Many systems stamp files from a coarse clock, so two writes this close can leave the same time."""
 
 
-def write_at(descriptor: int, data: Any, offset: int) -> None:
-    """Write all of ``data``. The system may take a part at a time, and does as a disk fills."""
-    view = memoryview(data)
-    while view:
-        written = os.pwrite(descriptor, view, offset)
-        view, offset = view[written:], offset + written
+def write_at(file: Path, data: Any, offset: int, durable: bool) -> None:
+    """Write all of ``data`` into a file that exists, and wait for the disk if ``durable``."""
+    descriptor, view = os.open(file, os.O_WRONLY), memoryview(data)
+    try:
+        while view:  # The system may take a part at a time, and does as a disk fills.
+            written = os.pwrite(descriptor, view, offset)
+            view, offset = view[written:], offset + written
+        if durable:
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def lock(folder: Path) -> filelock.BaseFileLock:

@@ -162,13 +162,7 @@ def _parse(content: bytes, file: Path) -> Manifest | None:
 
 def write_commit(folder: Path, manifest: Manifest, durable: bool) -> None:
     """Commit, where the body on disk is already this manifest's."""
-    descriptor = os.open(folder / MANIFEST, os.O_WRONLY)
-    try:
-        files.write_at(descriptor, manifest.commit_record(), 0)
-        if durable:
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    files.write_at(folder / MANIFEST, manifest.commit_record(), 0, durable)
 
 
 def replace_manifest(folder: Path, manifest: Manifest, durable: bool) -> None:

@@ -54,18 +54,8 @@ class Segment:
         rows, size, _ = self.spec.extent
         chunk.entries["offset"] += size
         seal(chunk.entries, chunk.data.ctypes.data - size, self.stop_key, has_tokens)
-        raw = chunk.entries.view(np.uint8)
-        for file, data, offset in (
-            (self.data_file, chunk.data, size),
-            (self.index_file, raw, rows * ENTRY_SIZE),
-        ):
-            descriptor = os.open(file, os.O_WRONLY)
-            try:
-                files.write_at(descriptor, data, offset)
-                if durable:
-                    os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        files.write_at(self.data_file, chunk.data, size, durable)
+        files.write_at(self.index_file, chunk.entries.view(np.uint8), rows * ENTRY_SIZE, durable)
         self.advance(chunk.entries, size + len(chunk.data))
 
     def advance(self, entries: NDArray[Any], size: int) -> None:

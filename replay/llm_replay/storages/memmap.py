@@ -31,8 +31,8 @@ class LazyMemmapStorage(Storage):
     def __init__(
         self,
         max_size: int | None = None,
-        *,
         path: str | os.PathLike[str] | None = None,
+        *,
         max_tokens: int | None = None,
         durable: bool = False,
     ) -> None:

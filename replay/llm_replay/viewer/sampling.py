@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_data.kernels.ragged import row_index
-from llm_data.record.grouping import draws
+from llm_data.record.grouping import draws, leaders
 from llm_data.record.trajectories import Trajectories
 
 Summary = dict[str, Tensor]
@@ -39,7 +38,7 @@ def choose_rows(summary: Summary, max_episodes: int, max_tokens: int) -> Tensor:
     Groups stay whole, unless the first is past a limit by itself. At least one episode is chosen.
     """
     _, first, episode = np.unique(summary["rows.episode_id"].numpy(), return_index=True, return_inverse=True)
-    group = _in_order_of_appearance(summary["rows.group_id"].numpy())[first]
+    group = leaders(summary["rows.group_id"]).numpy()[first]
     rank = np.random.default_rng(0).permutation(len(summary["lengths"]))[group]
     order = np.lexsort((first, rank))
     tokens = np.bincount(episode, weights=summary["lengths"].numpy())[order].cumsum()
@@ -47,9 +46,3 @@ def choose_rows(summary: Summary, max_episodes: int, max_tokens: int) -> Tensor:
     if count < len(order):  # step back to where the group that was cut begins
         count = int(np.searchsorted(rank[order], rank[order[count]])) or count
     return torch.from_numpy(np.flatnonzero(np.isin(episode, order[:count])))
-
-
-def _in_order_of_appearance(ids: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Replace each id with the row where it first appears."""
-    _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
-    return first[inverse]

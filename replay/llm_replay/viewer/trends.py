@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_data.record.fields import Finish
+from llm_data.record.fields import CUT_SHORT, Finish
 from llm_replay.viewer.sampling import Summary
 
 MAX_POINTS = 200
-_CUT_SHORT = [Finish.LENGTH, Finish.CONTEXT, Finish.TURNS, Finish.TIME]
 
 Floats = NDArray[np.float64]
 
@@ -43,7 +42,7 @@ def _per_episode(summary: Summary) -> tuple[Floats, dict[str, Floats]]:
     measures = {
         "reward": column["reward"][first].astype(float),
         "length": np.bincount(episode, weights=column["lengths"] - column["prompt_length"]).astype(float),
-        "truncation": np.where(finish == Finish.UNKNOWN, np.nan, np.isin(finish, _CUT_SHORT)),
+        "truncation": np.where(finish == Finish.UNKNOWN, np.nan, np.isin(finish, CUT_SHORT)),
         # How far the episode was behind the newest row so far, when its own last row arrived.
         "lag": np.maximum.accumulate(column["version"])[arrival] - oldest,
     }

@@ -102,6 +102,8 @@ def test_a_bad_record_leaves_nothing_or_is_skipped_and_counted(tmp_path, named, 
         ("export store b.idx", "--vocab-size"),
         ("export store b.idx --vocab-size 2", "outside a vocabulary of 2"),
         ("export store b.txt", "must end in"),
+        ("export store b.IDX --vocab-size 100", "must end in"),
+        ("export store b.parquet --chat-template a.jsonl", "--chat-template needs --tokenizer"),
     ],
 )
 def test_a_command_that_cannot_be_carried_out_changes_nothing(tmp_path, capsys, command, cause):

@@ -14,11 +14,11 @@ from llm_data.files.jsonl import write_jsonl
 from llm_data.files.tables import TABLE_SUFFIXES, write_trajectories
 from llm_data.record.trajectories import Trajectories
 from llm_replay.buffer import ReplayBuffer
-from llm_replay.cli._inputs import positive
+from llm_replay.cli.inputs import positive
 from llm_replay.storages.memmap import LazyMemmapStorage
 
 FORMATS = ".parquet, .arrow, .jsonl, .jsonl.gz or .idx"
-_INDEXED, _TEXT = (".idx", ".bin"), (".jsonl", ".jsonl.gz")
+INDEXED, _TEXT = (".idx", ".bin"), (".jsonl", ".jsonl.gz")
 _UNBOUNDED = 2**62
 
 
@@ -31,7 +31,7 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
 
 def is_file_name(path: Path) -> bool:
     """Whether ``path`` ends in a format that can be written."""
-    return path.name.lower().endswith((*TABLE_SUFFIXES, *_INDEXED, *_TEXT))
+    return path.suffix in INDEXED or path.name.lower().endswith((*TABLE_SUFFIXES, *_TEXT))
 
 
 def progress(args: argparse.Namespace, name: str, total: int, unit: str) -> Any:
@@ -41,12 +41,12 @@ def progress(args: argparse.Namespace, name: str, total: int, unit: str) -> Any:
 def write_file(batches: Iterable[Trajectories], args: argparse.Namespace, tokenizer: Any) -> int:
     """Write ``args.output`` whole or not at all, and return the number of rows."""
     path: Path = args.output
-    for target in [path.with_suffix(suffix) for suffix in _INDEXED] if path.suffix in _INDEXED else [path]:
+    for target in [path.with_suffix(suffix) for suffix in INDEXED] if path.suffix in INDEXED else [path]:
         if target.exists() and not args.force:
             raise FileExistsError(f"{target} exists. Pass --force to replace it.")
     if path.suffix.lower() in TABLE_SUFFIXES:
         return write_trajectories(batches, path)
-    if path.suffix.lower() in _INDEXED:
+    if path.suffix in INDEXED:
         if args.vocab_size is None and tokenizer is None:
             raise ValueError("an indexed data set needs --vocab-size or --tokenizer")
         return write_indexed(batches, path, args.vocab_size or len(tokenizer), layout=args.layout)

@@ -29,12 +29,16 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="a store, a saved batch, an exported Parquet or Arrow file, or a file of chats",
     )
-    parser.add_argument("--tokenizer", help="a name or a folder (default: the model's, if there is one)")
+    add_tokenizer_arguments(parser)
+
+
+def add_tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokenizer", help="a name or a folder; a file of chats needs one")
     parser.add_argument("--chat-template", type=Path, help="a Jinja file to use in place of the tokenizer's")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="the policy, as a name or a folder, to compare log-probs with")
+    parser.add_argument("--model", help="the policy to compare log-probs with, and the default tokenizer")
     parser.add_argument("--device", default="cpu", help="where the model runs (default: %(default)s)")
 
 
@@ -42,6 +46,8 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
     """The tokenizer that the arguments name, or None."""
     name = args.tokenizer or getattr(args, "model", None)
     if name is None:
+        if args.chat_template:
+            raise ValueError("--chat-template needs --tokenizer")
         return None
     auto = require("transformers", "transformers").AutoTokenizer
     tokenizer = auto.from_pretrained(name, trust_remote_code=False)
@@ -79,6 +85,10 @@ def _read_file(path: Path, tokenizer: Any) -> Trajectories:
     if is_trajectory_file(path):
         return read_trajectories(path)
     chats = read_chats(path)
-    if tokenizer is None:
-        raise ValueError(f"{path} is read as a file of chats, which needs --tokenizer")
+    check_tokenizer(tokenizer, path)
     return tokenize_chats(chats, tokenizer)
+
+
+def check_tokenizer(tokenizer: Any, chats: Path) -> None:
+    if tokenizer is None:
+        raise ValueError(f"{chats} is read as a file of chats, which needs --tokenizer")
