@@ -25,7 +25,12 @@ class Staging:
 
     def save(self, tensors: Tensors) -> Path:
         folder = self.new_folder()
-        on_host = {name: tensor.contiguous().cpu() for name, tensor in tensors.items()}
+        on_host, places = {}, set()
+        for name, tensor in tensors.items():
+            # safetensors refuses tensors that share memory, and a model with no layout keeps its tied ones.
+            place = tensor.untyped_storage().data_ptr()
+            on_host[name] = tensor.contiguous().to("cpu", copy=place in places)
+            places.add(place)
         require("safetensors.torch", "vllm-client").save_file(on_host, folder / "model.safetensors")
         return folder
 
