@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -81,3 +85,41 @@ def test_a_freed_weight_is_an_error_and_not_a_crash():
     module.weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="memory was freed"):
         module(torch.randn(5, 512))
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability"),
+    [("darwin", "AVX2"), ("win32", "AVX2"), ("linux", "SVE256"), ("linux", "DEFAULT")],
+)
+def test_other_systems_and_processors_are_left_to_torch(monkeypatch, platform, capability):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+        launch = _launcher.__wrapped__()
+    assert launch is None
+
+
+FORKING = """
+import os, signal, torch
+from llm_envs.policies.transformers.linear import linear
+
+def check():
+    signal.alarm(100)
+    torch.testing.assert_close(linear(weight, None, x), x @ weight.T, atol=1e-3, rtol=0)
+
+weight, x = torch.randn(256, 512), torch.randn(5, 512)
+torch.set_num_threads(2)
+check()
+if child := os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+torch.set_num_threads(1)  # GNU OpenMP's threads are lost in a fork, so torch itself needs this.
+check()
+os._exit(0)
+"""
+
+
+def test_it_runs_with_nowhere_to_cache_and_in_a_forked_child():
+    if _launcher() is None:
+        pytest.skip("The kernel does not run on this machine")
+    nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
+    assert subprocess.run([sys.executable, "-c", FORKING], env=os.environ | nowhere).returncode == 0

@@ -6,6 +6,7 @@ them, and so takes about twice as long.
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable
 
 import torch
@@ -57,8 +58,13 @@ def linear(weight: torch.Tensor, bias: torch.Tensor | None, input: torch.Tensor)
 @functools.cache
 def _launcher() -> Callable[[object, int], None] | None:
     """Runs the kernel on torch's own OpenMP threads, with which a second pool would fight for the cores."""
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if parallel is None or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return None
+    # In the order in which torch finds it: a preloaded runtime, as Intel's often is, comes before its own.
+    # GNU's, Intel's and LLVM's all have this entry, and the kernel is right however many threads they give.
+    libraries = map(ctypes.CDLL, (None, torch._C.__file__))
+    parallel = next((one.GOMP_parallel for one in libraries if hasattr(one, "GOMP_parallel")), None)
+    if parallel is None:
         return None
     from llm_envs.policies.transformers.linear_kernel import compile_kernel
 

@@ -70,16 +70,20 @@ def _type_tile(typing: Any, w_rows: Any, x_rows: Any, vectors: Any, ahead: Any, 
 
 def _type_ticket(typing: Any, counter: Any) -> Any:
     """Add one to a counter that threads share, and return what it was."""
-    return types.int64(counter), lambda context, builder, signature, arguments: builder.atomic_rmw(
-        "add", arguments[0], ir.IntType(64)(1), "monotonic"
-    )
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: list[Any]) -> Any:
+        return builder.atomic_rmw("add", arguments[0], ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), emit
 
 
 def _type_floats(typing: Any, address: Any) -> Any:
     """An address as a pointer to floats."""
-    return types.CPointer(types.float32)(
-        address
-    ), lambda context, builder, signature, arguments: builder.inttoptr(arguments[0], _FLOAT.as_pointer())
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: list[Any]) -> Any:
+        return builder.inttoptr(arguments[0], _FLOAT.as_pointer())
+
+    return types.CPointer(types.float32)(address), emit
 
 
 _tile, _ticket, _floats = intrinsic(_type_tile), intrinsic(_type_ticket), intrinsic(_type_floats)
