@@ -50,7 +50,7 @@ class BaseCollector:
 
     @property
     def counts(self) -> Counts:
-        """How many groups were ``delivered``, ``dropped`` and ``replayed``."""
+        """How many groups there have been: ``counts.delivered``, ``.dropped`` and ``.replayed``."""
         return replace(self._scheduler.counts)
 
     def __iter__(self) -> Self:

@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_data.chat.parsing import Parser
 from llm_envs.environments.prompts import Source, read_prompts
-from llm_envs.environments.protocol import Episode
+from llm_envs.environments.protocol import Episode, Prompt
 from llm_envs.rewards.rubric import Rewards, Rubric
 
 
@@ -48,12 +48,14 @@ class Env:
         append_only: never rewrite earlier turns, so that an episode stays one row. See ``Transcript``.
         template_options: variables for the chat template, such as ``enable_thinking``.
         parser: turns the text of a reply into a message. By default the tokenizer's, or ``parse_reply``.
-
-    Attributes:
-        prompts: every entry, as a ``Prompt``.
-        limits: those in force.
-        failures: how often each reward, and "episode", has failed in this process. The episodes are unscored.
     """
+
+    prompts: list[Prompt]
+    """Every entry, checked."""
+    limits: Limits
+    """The limits in force."""
+    failures: Counter[str]
+    """How often each reward, and "episode", has failed in this process. Those episodes are unscored."""
 
     def __init__(
         self,
@@ -72,7 +74,7 @@ class Env:
             raise TypeError(f"limits must be a Limits, such as Limits(turns=4), got {limits!r}")
         self.prompts = read_prompts(prompts)
         self.limits = limits or Limits()
-        self.failures: Counter[str] = Counter()
+        self.failures = Counter()
         self._episode, self._rubric = episode, Rubric(reward)
         self._transcript_options: dict[str, Any] = {
             "append_only": append_only,

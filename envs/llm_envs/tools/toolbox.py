@@ -32,17 +32,17 @@ class Toolbox:
         timeout: the most seconds for one call. An async tool is then cancelled; a sync one cannot be, and is
             left to finish in its thread.
         max_chars: results are cut to this length, and say so.
-
-    Attributes:
-        schemas: the tools' JSON schemas, to show the model.
     """
+
+    schemas: list[Schema]
+    """The tools' JSON schemas, to show the model."""
 
     def __init__(
         self, functions: Sequence[Callable[..., Any]], *, timeout: float = 30.0, max_chars: int = 16_000
     ) -> None:
         if not timeout > 0 or max_chars < 1:
             raise ValueError(f"timeout and max_chars must be positive, got {timeout} and {max_chars}")
-        self.schemas: list[Schema] = [_schema(function) for function in functions]
+        self.schemas = [_schema(function) for function in functions]
         self._timeout, self._max_chars = timeout, max_chars
         self._tools: dict[str, tuple[Callable[..., Any], Schema]] = {}
         for function, schema in zip(functions, self.schemas, strict=True):

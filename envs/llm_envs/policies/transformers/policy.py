@@ -47,12 +47,14 @@ class TransformersPolicy:
         context_length: the most tokens in a prompt and its reply. By default, the model's own limit.
         max_batch_size: the most replies that advance at once. Others wait their turn.
         cache_tokens: how many tokens of finished replies and their prompts stay cached for later turns.
-
-    Attributes:
-        tokenizer: as given.
-        context_length: the limit in force.
-        version: the version of the weights that now sample, which starts at 0.
     """
+
+    tokenizer: Any
+    """The tokenizer whose ids the policy reads and writes."""
+    context_length: int
+    """The most tokens in a prompt and its reply together."""
+    version: int
+    """The version of the weights that now sample, which starts at 0."""
 
     def __init__(
         self,

@@ -18,6 +18,10 @@ _LOCAL_RETRIES = 3  # Nothing to wait for, but an update can make a request star
 
 
 class _EnginePolicy:
+    tokenizer: Any
+    """The tokenizer whose ids the policy reads and writes."""
+    context_length: int
+    """The most tokens in a prompt and its reply together: the engine's ``max_model_len``."""
     _takes_adapters = True
     """Of a PEFT model, a collector need only send the adapter."""
 
@@ -87,10 +91,6 @@ class VLLMPolicy(_EnginePolicy):
         sampling: how replies are sampled. By default, ``Sampling()``.
         transfer: vLLM's ``NCCLTrainerInitInfo`` or ``IPCTrainerInitInfo``, to send tensors from GPU to GPU.
         weights_folder: where to write weights that go through files. By default, the temporary folder.
-
-    Attributes:
-        tokenizer: as given.
-        context_length: the most tokens in a prompt and its reply, which is the engine's ``max_model_len``.
     """
 
     def __init__(
@@ -119,10 +119,6 @@ class VLLMServerPolicy(_EnginePolicy):
         model: the served model's name or folder, if this machine knows it by another than the server does.
         transfer: vLLM's ``NCCLTrainerInitInfo`` or ``IPCTrainerInitInfo``, to send tensors from GPU to GPU.
         weights_folder: where to write weights for the server, which must see them under the same path.
-
-    Attributes:
-        tokenizer: as given.
-        context_length: the most tokens in a prompt and its reply, which is the engine's ``max_model_len``.
     """
 
     def __init__(
