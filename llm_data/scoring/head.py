@@ -99,9 +99,16 @@ class _Chunks:
             inside = home == index
             yield slice(start, start + width), column * inside, inside
 
-    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice) -> Tensor:
-        offset = None if bias is None else bias[words].to(hidden.dtype)
-        logits = widened(torch.nn.functional.linear(hidden, weight[words].to(hidden.dtype), offset))
+    def logits(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice, out: Tensor
+    ) -> Tensor:
+        """The product goes into ``out``. A pass reuses it, since fresh memory costs a CPU page faults."""
+        part = weight[words].to(hidden.dtype).T
+        out.resize_(len(hidden), part.shape[1])
+        if bias is None:
+            logits = widened(torch.mm(hidden, part, out=out))
+        else:
+            logits = widened(torch.addmm(bias[words].to(hidden.dtype), hidden, part, out=out))
         if self.squash.cap is None:
             return logits.mul_(self.factor(logits) * self.squash.scale)
         logits.mul_(self.squash.scale / self.squash.cap).tanh_()
@@ -120,11 +127,13 @@ class _LinearHead(torch.autograd.Function):
         # A softmax that is updated chunk by chunk: total and moment are sums of 2 ** (logit - top).
         chosen, total, moment = widened(hidden.new_zeros(3, len(hidden), 1))
         top, kept = torch.full_like(total, torch.finfo(total.dtype).min / 2), []
+        scratch = hidden.new_empty(0)
         for words, column, inside in chunks.ranges(weight):
-            logits = chunks.logits(hidden, weight, bias, words)
+            keep = len(hidden) * min(words.stop, len(weight)) <= chunks.kept
+            logits = chunks.logits(hidden, weight, bias, words, hidden.new_empty(0) if keep else scratch)
             chosen = torch.where(inside, logits.gather(1, column), chosen)
             old_top, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
-            if len(hidden) * min(words.stop, len(weight)) <= chunks.kept:
+            if keep:
                 kept.append(logits)
                 logits = logits - top
             else:
@@ -148,11 +157,11 @@ class _LinearHead(torch.autograd.Function):
         chunks: _Chunks = ctx.chunks
         grad = grad * chunks.factor(grad) * (chunks.squash.scale / _LOG2_E)
         chosen_grad, entropy_grad = grad[:, :1], grad[:, 1:] / _LOG2_E
-        hidden_grad = widened(torch.zeros_like(hidden))
+        hidden_grad, scratch = widened(torch.zeros_like(hidden)), hidden.new_empty(0)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for index, (words, column, inside) in enumerate(chunks.ranges(weight)):
-            logits = kept[index] if index < len(kept) else chunks.logits(hidden, weight, bias, words)
+            logits = kept[index] if index < len(kept) else chunks.logits(hidden, weight, bias, words, scratch)
             reread = index < len(kept) or chunks.squash.cap is not None
             part, pull = logits - top if reread else logits.sub_(top), chosen_grad
             if chunks.choices.entropy:  # a logit moves the entropy by -p * (log p + entropy)

@@ -34,6 +34,16 @@ def test_values_and_gradients_over_many_chunks(run, squash, entropy, monkeypatch
     torch.testing.assert_close(*((x, *torch.autograd.grad(x, given, weights)) for x in (got, expected)))
 
 
+def test_a_head_with_no_bias_over_many_chunks(monkeypatch):
+    monkeypatch.setattr(head, "_CPU_CHUNK", 512)
+    torch.manual_seed(0)
+    given = [torch.randn(rows, 8, dtype=torch.float64, requires_grad=True) for rows in (21, 900)]
+    ids = torch.randint(900, (21,))
+    expected = -torch.nn.functional.cross_entropy(given[0] @ given[1].T, ids, reduction="none")
+    got = linear_head(*given, None, Choices(ids, torch.ones(21), False), Squash())[:, 0]
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x.sum(), given)) for x in (got, expected)))
+
+
 @pytest.mark.parametrize("run", [linear_head, through_chunks])
 def test_words_that_are_ruled_out_and_huge_logits_leave_everything_finite(run, monkeypatch):
     monkeypatch.setattr(head, "_CPU_CHUNK", 512)
