@@ -89,7 +89,7 @@ def _comparable(sheet: Sheet, current: Array) -> Array:
     """[T]: the tokens whose log-probs should be the model's, and are not already known to be wrong."""
     values = sheet.log_probs
     known = sheet.mask & ~sheet.opens_row & (values >= recorded.IMPOSSIBLE)
-    full = ~recorded.renormalised(sheet)[sheet.row]
+    full = ~sheet.renormalised[sheet.row]
     for flags, reason in ((current, "come from another policy version"), (full, "were renormalised")):
         if left := int((known & ~flags).sum()):
             sheet.skipped.append(f"Against the model: {left:,} of {known.sum():,} log-probs, which {reason}.")

@@ -1,11 +1,11 @@
 """The tokens that give a chat its shape, read from a tokenizer and its own template."""
 
-import operator
 from dataclasses import dataclass
 from functools import partial
-from itertools import dropwhile, takewhile
+from itertools import dropwhile
 from typing import Any
 
+from llm_data.chat.frames import shared_length
 from llm_data.extras import require
 
 _QUESTION = [{"role": "user", "content": "Why?"}]
@@ -59,9 +59,4 @@ def _around_a_reply(tokenizer: Any) -> tuple[list[int], list[int]]:
         return [], []
     texts.append(texts[-1].rpartition(_ANSWERED[-1]["content"])[2])
     bare, prompt, whole, closer = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
-    return prompt[_shared(bare, prompt) : _shared(prompt, whole)], closer
-
-
-def _shared(one: list[int], other: list[int]) -> int:
-    """The length of the common prefix."""
-    return sum(1 for _ in takewhile(bool, map(operator.eq, one, other)))
+    return prompt[shared_length(bare, prompt) : shared_length(prompt, whole)], closer

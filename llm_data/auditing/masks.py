@@ -3,9 +3,9 @@
 import numpy as np
 
 from llm_data.auditing.markers import Markers
-from llm_data.auditing.sheet import CUT_SHORT, Array, Sheet
+from llm_data.auditing.sheet import Array, Sheet
 from llm_data.kernels.ragged import row_index
-from llm_data.record.fields import Finish, Role
+from llm_data.record.fields import CUT_SHORT, Finish, Role
 
 
 def _turns(sheet: Sheet, chosen: Array) -> Array:

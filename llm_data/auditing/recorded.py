@@ -12,11 +12,6 @@ IMPOSSIBLE = -1000.0  # no sampler draws a token this unlikely
 NEARLY_SURE = -1e-5
 
 
-def renormalised(sheet: Sheet) -> Array:
-    """[B]: the rows that say their log-probs were taken after top-k or top-p."""
-    return (sheet.column("log_prob_top_k") > 0) | (sheet.column("log_prob_top_p") < 1)
-
-
 def check_values(sheet: Sheet) -> None:
     """Values that no log-prob can have, and absent ones."""
     values, mask = sheet.log_probs, sheet.mask
@@ -32,7 +27,7 @@ def check_values(sheet: Sheet) -> None:
         evidence = f"{missing.sum():,} of {mask.sum():,} trained tokens have no log-prob."
         notes = sheet.remarks if missing.sum() == mask.sum() and _are_chats(sheet) else sheet.findings
         notes.append(sheet.on_tokens("missing_log_probs", missing, evidence))
-    if (cut := renormalised(sheet)).any():
+    if (cut := sheet.renormalised).any():
         evidence = "These rows say that their log-probs were renormalised by top-k or top-p."
         sheet.remarks.append(sheet.on_rows("renormalised_rows", cut, evidence))
 
@@ -55,7 +50,7 @@ def doubtful_zeros(sheet: Sheet) -> Array:
     A confident model's log-probs do round to 0, and top-p can leave a single token. Such zeros are scattered,
     and come with values just below 0. Filled ones come in long runs or a fixed place, with no such company.
     """
-    judged = sheet.mask & ~renormalised(sheet)[sheet.row]
+    judged = sheet.mask & ~sheet.renormalised[sheet.row]
     zero: Array = judged & (sheet.log_probs == 0)
     if not zero.any():
         return zero

@@ -8,13 +8,11 @@ from numpy.typing import NDArray
 
 from llm_data.auditing.faults import REMEDIES
 from llm_data.auditing.report import Finding
-from llm_data.record.fields import Finish
 from llm_data.record.grouping import drawn_episodes, leaders
+from llm_data.record.parts import renormalised
 from llm_data.record.trajectories import Trajectories
 
 Array = NDArray[Any]
-
-CUT_SHORT = [int(finish) for finish in (Finish.LENGTH, Finish.CONTEXT, Finish.TURNS, Finish.TIME)]
 
 
 class Sheet:
@@ -33,6 +31,7 @@ class Sheet:
         # Sampling with replacement can draw a row twice, which must not make its episode twice as long.
         self.first_draw: Array = drawn_episodes(batch).numpy() == self.episode
         self.group: Array = leaders(batch.rows.group_id).numpy()
+        self.renormalised: Array = renormalised(batch.rows).numpy()
         self.findings: list[Finding] = []
         self.remarks: list[Finding] = []
         self.skipped: list[str] = []

@@ -95,8 +95,7 @@ def _read_calls(text: str, start: re.Match[str], tools: Sequence[Schema]) -> _Ca
     for pattern in _HEADERS:
         if header := pattern.match(text, start.start()):
             arguments, end = _read_json(text, header.end())
-            call_id = header.groupdict().get("id")
-            return [tool_call(header["name"], arguments) | ({"id": call_id} if call_id else {})], end
+            return [tool_call(header["name"], arguments, header.groupdict().get("id"))], end
     body = start.start() if start["tag"] else _end(_SPACE, text, start.end())
     if name := _FUNCTION.match(text, body):
         return _read_tags(text, name, _PARAMETER, tools)
@@ -146,8 +145,8 @@ def _json_call(value: Any) -> dict[str, Any]:
         name = _NAME.search(raw)
         return tool_call(name[1] if name else "", raw)
     arguments = function.get("arguments", function.get("parameters"))
-    call = tool_call(function["name"], {} if arguments is None else decode_arguments(arguments))
-    return call | ({"id": value["id"]} if isinstance(value.get("id"), str) else {})
+    call_id = value["id"] if isinstance(value.get("id"), str) else None
+    return tool_call(function["name"], {} if arguments is None else decode_arguments(arguments), call_id)
 
 
 def decode_arguments(arguments: Any) -> Any:

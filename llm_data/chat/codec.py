@@ -10,13 +10,14 @@ Text that must not become a special token is escaped by putting ``BREAK`` inside
 import copy
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 # Letters and digits, so that it passes unchanged through a template's JSON or HTML escaping.
 BREAK = "7qzbreak4vxk9"
 # One of these at least does not merge with a given fragment's first character.
 _ANCHORS = ("0", "a", "|", "\n")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Encoded(NamedTuple):
@@ -82,6 +83,7 @@ class Codec:
 
         They are those that the tokenizer gives the whole text, unless a token would span one of ``cuts``.
         """
+        check_text(text)
         gaps = [match.span() for match in re.finditer(BREAK, text)] if BREAK in text else []
         while True:
             encoded = self._encode_between(text, previous, sorted(gaps))
@@ -89,6 +91,18 @@ class Codec:
             if not spanned:
                 return encoded
             gaps += spanned
+
+    def encode_rows(self, rows: Sequence[tuple[str, Sequence[int]]]) -> Iterator[Encoded]:
+        """``encode`` for many pairs of a row's checked text and its cuts, on the tokenizer's threads."""
+        encodings = iter(self._backend.encode_batch([text for text, _ in rows if BREAK not in text]))
+        for text, cuts in rows:
+            if BREAK not in text:
+                encoding = next(encodings)
+                encoded = Encoded(encoding.ids, encoding.offsets)
+                if not any(map(encoded.splits, cuts)):
+                    yield encoded
+                    continue
+            yield self.encode(text, None, cuts)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of ids in the middle of a row. Special tokens spelled out in plain ones come escaped."""
@@ -120,12 +134,7 @@ class Codec:
 
     def _encode_after(self, text: str, previous: int | None, position: int) -> Encoded:
         for anchor, head in self._anchors_after(previous):
-            try:
-                encoding = self._backend.encode(anchor + text)
-            except TypeError:
-                raise ValueError(
-                    f"The text holds half of a surrogate pair, near {_unpaired(text)!r}"
-                ) from None
+            encoding = self._backend.encode(anchor + text)
             ids, skip, shift = encoding.ids, len(head), position - len(anchor)
             if ids[:skip] == head:
                 spans = encoding.offsets[skip:]
@@ -140,6 +149,8 @@ class Codec:
         return [*own, *self._anchors]
 
 
-def _unpaired(text: str) -> str:
-    match = re.search(r"(?s).{0,20}[\ud800-\udfff]", text)
-    return match[0] if match else text[:20]
+def check_text(text: str) -> None:
+    """Refuse what is not Unicode, for which a tokenizer gives only a puzzling TypeError."""
+    if not text.isascii() and (half := _SURROGATE.search(text)):
+        near = text[max(half.start() - 20, 0) : half.end()]
+        raise ValueError(f"The text holds half of a surrogate pair, near {near!r}")

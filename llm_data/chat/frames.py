@@ -1,7 +1,7 @@
 """The markup that a template puts around a reply, found by rendering marks and looking where they went."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from llm_data.chat.messages import Message, tool_call
@@ -24,7 +24,7 @@ _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 def calling(*arguments: Any) -> Message:
     """A reply with one call for each of ``arguments``."""
-    calls = [tool_call("probe", value) | {"id": f"probe000{n}"} for n, value in enumerate(arguments, 1)]
+    calls = [tool_call("probe", value, f"probe000{n}") for n, value in enumerate(arguments, 1)]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
@@ -43,6 +43,11 @@ class Frame(NamedTuple):
     reasoning_header: str
     """What it must write before its reasoning, unless that is one of the usual tags."""
     reasoning_closer: str
+
+    @property
+    def last_closers(self) -> list[str]:
+        """What may end the last reply of a conversation."""
+        return [closer for closer in (self.closer, self.call_closer) if closer]
 
     @property
     def closers(self) -> list[str]:
@@ -102,3 +107,11 @@ def find_frame(probe: Callable[..., str], prompt: str, call: Message, tokens: Co
 def last_tag(closer: str) -> str:
     """The token at which a model stops, of a closer that may have several."""
     return str([closer, *_TAG.findall(closer)][-1])
+
+
+def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """The length of what two texts, or two lists of ids, share at their start."""
+    length = min(len(one), len(other))
+    if one[:length] == other[:length]:
+        return length
+    return next(at for at in range(length) if one[at] != other[at])

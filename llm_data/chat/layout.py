@@ -5,13 +5,12 @@ start alike share their pieces, which is why no text is tokenised again on a lat
 """
 
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llm_data.chat.codec import Codec
-from llm_data.chat.frames import MARK
+from llm_data.chat.codec import Encoded
+from llm_data.chat.frames import MARK, shared_length
 from llm_data.chat.messages import ROLES, Message, Schema
 from llm_data.chat.reasoning import split_reasoning
 from llm_data.chat.template import Template
@@ -102,8 +101,8 @@ class Rendering:
         leads = self.template.leads.setdefault(messages[index]["role"], [])
         if len(before) >= _LEAD and before[-_LEAD:] not in leads:
             leads[:] = [before[-_LEAD:], *leads][:_MOST_LEADS]
-        start = _shared(self.text, before)
-        return start, max(start, len(self.text) - _shared(self.text[::-1], after[::-1]))
+        start = shared_length(self.text, before)
+        return start, max(start, len(self.text) - shared_length(self.text[::-1], after[::-1]))
 
 
 def _dropped(role: str, index: int) -> str:
@@ -123,11 +122,6 @@ def _likely_forms(message: Message) -> Iterator[str]:
         yield json.dumps(content, ensure_ascii=False)[1:-1]
 
 
-def _shared(text: str, start: str) -> int:
-    """The length of what two texts share at their start."""
-    return len(start if text.startswith(start) else os.path.commonprefix([text, start]))  # noqa: RUF071
-
-
 def _disjoint(found: list[Span], known: list[Span], floor: int) -> Iterator[Span]:
     """All of ``known``, and those of ``found`` that overlap nothing, in the order of the text."""
     free = [s for s in found if not any(s.start < k.stop and k.start < s.stop for k in known)]
@@ -137,13 +131,8 @@ def _disjoint(found: list[Span], known: list[Span], floor: int) -> Iterator[Span
             yield span
 
 
-def cut_pieces(codec: Codec, text: str, spans: Sequence[Span], previous: int | None) -> list[Piece]:
-    """Tokenise ``text`` in one go, and cut it at the spans.
-
-    No token crosses the edge of a span that the policy wrote. Other spans grow to whole tokens.
-    """
-    edges = [edge for span in spans if span.sample for edge in span[:2]]
-    encoded = codec.encode(text, previous, edges)
+def cut_pieces(text: str, encoded: Encoded, spans: Sequence[Span]) -> list[Piece]:
+    """A text and its ids, cut at the spans. A span whose edge lies inside a token grows to hold it."""
     pieces, char, token = [], 0, 0
 
     def cut(position: int, index: int, span: Span | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llm_data.chat.calls import decode_arguments, read_bare, read_marked
-from llm_data.chat.messages import Message, Schema, copy_messages, tool_call
+from llm_data.chat.messages import Message, Schema, copy_messages, tool_call, tool_schemas
 
 Parser: TypeAlias = Callable[[str, Sequence[Schema]], Message]
 """Takes the text of a reply, without its stop token, and the tools' schemas. Gives an assistant message."""
@@ -15,12 +15,21 @@ _HAS_CHANNELS = re.compile(r"\s*(?:to=\S+?\s*)?<\|channel\|>")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")
 
 
-def parse_reply(text: str, tools: Sequence[Schema] = ()) -> Message:
+def parse_reply(text: str, tools: Sequence[Schema | Callable[..., Any]] | None = None) -> Message:
     """Read the tool calls in a reply, in any of the common JSON, XML and Python forms.
 
     The message's content is the text without the calls. A reasoning block stays in it, and a call drafted
     inside one is left as text. A call that cannot be read has the raw text as its ``arguments``, not a dict.
+
+    Args:
+        text: the reply, without its stop token.
+        tools: JSON schemas, or typed functions with docstrings. In XML, only they tell "7" from 7.
     """
+    return read_reply(text, tool_schemas(tools) or ())
+
+
+def read_reply(text: str, tools: Sequence[Schema]) -> Message:
+    """``parse_reply``, for tools that are schemas already."""
     if has_channels(text):
         return _read_channels(text)
     content, calls = read_marked(text, tools)
@@ -46,7 +55,7 @@ def parser_for(tokenizer: Any) -> Parser | None:
             return copy_messages([{"role": "assistant", "content": "", **parsed}])[0]
         except (ValueError, TypeError, KeyError):
             # It raises on a malformed call, which the model has to be told about.
-            return parse_reply(text, tools)
+            return read_reply(text, tools)
 
     return parse
 

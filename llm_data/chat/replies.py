@@ -12,12 +12,10 @@ from typing import Any
 from llm_data.chat.codec import unescape
 from llm_data.chat.layout import Piece
 from llm_data.chat.messages import Message, Schema, copy_messages, tool_call
-from llm_data.chat.parsing import Parser, has_channels, parse_reply
+from llm_data.chat.parsing import Parser, has_channels, read_reply
 from llm_data.chat.reasoning import closing_tag, split_reasoning
 from llm_data.chat.template import Template
 from llm_data.record.fields import Finish
-
-_END = "6hzreplyend2kw7"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,19 +29,19 @@ class ReplyReader:
     stop_ids: frozenset[int]
     """The user's own, beside the template's."""
 
-    def check(self, ids: Any, log_probs: Any, versions: Any) -> tuple[list[int], tuple[Any, Any]]:
+    def check(self, ids: Any, log_probs: Any, version: Any) -> tuple[list[int], Any, Any]:
         """Copies of the ids, log-probs and versions, up to the first of ``stop_ids``."""
         try:
-            ids = list(map(index, _plain(ids)))
+            ids = list(map(index, _as_list(ids)))
         except TypeError:
             raise TypeError(f"A reply is a flat list of token ids, not {ids!r:.80}") from None
         if not ids or min(ids) < 0:
             raise ValueError(f"A reply needs at least one token, and no negative id; got {ids!r:.80}")
         length = 1 + min(map(ids.index, self.stop_ids.intersection(ids)), default=len(ids) - 1)
         log_probs = nan if log_probs is None else _one_each("log-probs", log_probs, len(ids))[:length]
-        if not isinstance(versions, int):
-            versions = _one_each("versions", versions, len(ids))[:length]
-        return ids[:length], (log_probs, versions)
+        if not isinstance(version := _as_list(version), int):
+            version = _one_each("versions", version, len(ids))[:length]
+        return ids[:length], log_probs, version
 
     def looks_padded(self, ids: list[int]) -> bool:
         """Whether the reply ends as the shorter ones of a batch do: a stop token, and then pads."""
@@ -81,9 +79,8 @@ class ReplyReader:
         parsed = self._parse(whole)
         calls = parsed.get("tool_calls", [])
         for number, call in enumerate(calls):
-            call.setdefault(
-                "id", f"c{position % 10**5:05}{number % 1000:03}"
-            )  # some templates want 9 letters
+            # Some templates insist on ids of 9 characters.
+            call.setdefault("id", f"c{position % 10**5:05}{number % 1000:03}")
         has_own_field = "reasoning_content" in parsed and split_reasoning(whole)[0] is None
         is_framed = has_own_field or bool(self.template.frame.answer_header)
         if opened and closing_tag(opened) not in text:
@@ -95,22 +92,14 @@ class ReplyReader:
         # With no tools on offer, text that looks like a call is just the answer.
         return ({"role": "assistant", "content": whole} if calls and not self.tools else parsed), prepared
 
-    def prefill_text(self, message: Message, opened: str) -> str:
-        """The start of a reply, as it follows a prompt that ends with ``opened``."""
-        text: str = message["content"]
-        if "reasoning_content" in message:
-            tag = opened or "<think>\n"
-            text = tag + message["reasoning_content"] + (f"\n{closing_tag(tag)}\n\n{text}" if text else "")
-        return text.removeprefix(opened.rstrip()).lstrip("\n") if opened else text
-
     def _parse(self, text: str) -> Message:
         tools = self.tools or ()
         if self.parser is not None:
             return copy_messages([self.parser(text, tools)])[0]
         if has_channels(text):
-            return parse_reply(text, tools)
+            return read_reply(text, tools)
         reasoning, rest, is_answer = self.template.frame.unwrap(text)
-        message = parse_reply(rest, tools)
+        message = read_reply(rest, tools)
         if "tool_calls" in message and not is_answer:  # what is left is the markup around the calls
             message["content"] = ""
         return message | {"reasoning_content": reasoning.strip()} if reasoning else message
@@ -124,12 +113,15 @@ class ReplyReader:
         return self.template.prepare(copy_messages([parsed | {"tool_calls": calls}])[0])
 
 
-def _plain(values: Any) -> Any:
+def _as_list(values: Any) -> Any:
     return values.tolist() if hasattr(values, "tolist") else values
 
 
 def _one_each(name: str, values: Any, count: int) -> list[Any]:
-    entries = list(_plain(values))
+    try:
+        entries = list(_as_list(values))
+    except TypeError:
+        raise TypeError(f"A reply needs a list of {name}, one for each token, not {values!r:.80}") from None
     if len(entries) != count:
         raise ValueError(f"A reply of {count} tokens came with {len(entries)} {name}")
     return entries
@@ -151,31 +143,3 @@ def pair_results(messages: tuple[Message, ...], reply: int) -> tuple[Message, ..
     if calls:
         paired[reply] = messages[reply] | {"tool_calls": calls}
     return tuple(paired)
-
-
-def stand_in(reply: Message) -> Message:
-    """A reply with a mark at its end, to show where the text after it begins."""
-    if "tool_calls" not in reply:
-        return {"role": "assistant", "content": _END}
-    *calls, last = reply["tool_calls"]
-    is_json = isinstance(last["function"]["arguments"], str)
-    marked = tool_call(last["function"]["name"], f'{{"key": "{_END}"}}' if is_json else {"key": _END})
-    return {"role": "assistant", "content": "", "tool_calls": [*calls, last | marked]}
-
-
-def text_after_stand_in(template: Template, text: str, reply: Message, stop: str) -> int:
-    """Where the text begins that must follow the real reply, which ended with ``stop``."""
-    position = text.find(_END)
-    if position < 0:
-        raise template.error("drops the model's reply from the history, so there is nothing to append to.")
-    position += len(_END)
-    frame = template.frame
-    if "tool_calls" in reply:  # the rest of the call is the model's to write
-        position = min(
-            (at for end in frame[:4] if end and (at := text.find(end, position)) >= 0), default=position
-        )
-    rest = text[position:].lstrip()
-    # A template may end old turns with another marker than the one that the model stops with.
-    written = [stop, *frame[:3]] if stop and stop in frame[:2] else [stop]
-    marker = next((marker for marker in written if marker and rest.startswith(marker)), None)
-    return position if marker is None else len(text) - len(rest) + len(marker)

@@ -1,6 +1,5 @@
 """Episodes, as rows of pieces, to ``Trajectories``."""
 
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from llm_data.chat.layout import Piece, Sample
-from llm_data.record.fields import DTYPES, FIELDS, Finish
+from llm_data.record.fields import DTYPES, FIELDS, Finish, new_ids
 from llm_data.record.info import info_columns
 from llm_data.record.trajectories import Trajectories
 
@@ -20,7 +19,7 @@ _TURN_FIELDS = ("role", "start", "stop", "reward", "finish")
 
 
 def new_id() -> int:
-    return secrets.randbits(63)
+    return int(new_ids(1))
 
 
 @dataclass(slots=True)

@@ -6,10 +6,9 @@ whose contents are marks, and looking where they went.
 
 import functools
 import json
-import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llm_data.chat.calls import decode_arguments
@@ -26,8 +25,9 @@ from llm_data.chat.frames import (
     calling,
     find_frame,
     last_tag,
+    shared_length,
 )
-from llm_data.chat.messages import ROLES, Message, Schema, plain
+from llm_data.chat.messages import ROLES, Message, Schema
 from llm_data.chat.reasoning import before_tags, split_reasoning
 from llm_data.chat.renderer import renderer_for
 from llm_data.extras import require
@@ -97,11 +97,9 @@ class Template:
             reasoning, answer = split_reasoning(message["content"])
             if reasoning is not None:
                 message = message | {"content": answer, "reasoning_content": reasoning}
-        return (
-            message | {"thinking": message["reasoning_content"]}
-            if "reasoning_content" in message
-            else message
-        )
+        if "reasoning_content" in message:  # some templates know the field by another name
+            return message | {"thinking": message["reasoning_content"]}
+        return message
 
     def split_reply(self, messages: Sequence[Message], tools: list[Schema] | None) -> tuple[str, str]:
         """The context in which a model would write the last message, and the text that it would write."""
@@ -112,9 +110,9 @@ class Template:
         elif prompt is not None and text.startswith(context := before_tags(prompt)):
             start = len(context)
         else:  # the reply changes how the history is written
-            start = self._parting(text, self.render([*messages[:-1], REPLY], tools, prompt=False))
+            start = _parting(text, self.render([*messages[:-1], REPLY], tools, prompt=False))
             context = text[:start] if prompt is None else prompt
-        closers = [closer for closer in self.frame[:2] if closer and closer in text[start:]]
+        closers = [closer for closer in self.frame.last_closers if closer in text[start:]]
         stop = max((text.rindex(closer) + len(closer) for closer in closers), default=len(text))
         return context, text[start:stop]
 
@@ -216,26 +214,16 @@ class Template:
         except ChatTemplateError:
             return ""
 
-    @staticmethod
-    def _parting(text: str, other: str) -> int:
-        """Where two texts part, moved back to the start of a tag that this would cut in two."""
-        shared = os.path.commonprefix([text, other])  # noqa: RUF071 (these are not paths)
-        cut_tag = re.search(r"[<\[][^<>\[\]\s]*\Z", shared[-40:])
-        return len(shared) - (len(cut_tag[0]) if cut_tag else 0)
+
+def _parting(text: str, other: str) -> int:
+    """Where two texts part, moved back to the start of a tag that this would cut in two."""
+    length = shared_length(text, other)
+    cut_tag = re.search(r"[<\[][^<>\[\]\s]*\Z", text[max(length - 40, 0) : length])
+    return length - (len(cut_tag[0]) if cut_tag else 0)
 
 
 def _in_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": message["content"]}]}
-
-
-def tool_schemas(tools: Sequence[Schema | Callable[..., Any]] | None) -> list[Schema] | None:
-    """Schemas as they are, and functions by way of transformers' helper."""
-    if not tools:
-        return None
-    if isinstance(tools, str | Mapping) or callable(tools):
-        raise TypeError(f"tools must be a list of schemas or functions, not {tools!r:.80}")
-    helper = require("transformers.utils", "transformers").get_json_schema
-    return [plain(tool if isinstance(tool, Mapping) else helper(tool)) for tool in tools]
 
 
 def template_for(tokenizer: Any, tools: list[Schema] | None, options: Mapping[str, Any] | None) -> Template:

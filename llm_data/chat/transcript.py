@@ -9,35 +9,17 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import nan
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from llm_data.chat.layout import Piece, Rendering, Sample, Span, cut_pieces
-from llm_data.chat.messages import Message, Schema, clone, copy_messages
+from llm_data.chat.layout import Piece, Sample
+from llm_data.chat.messages import Message, Schema, clone, copy_messages, tool_schemas
 from llm_data.chat.parsing import Parser, parser_for
-from llm_data.chat.reasoning import opened_by
-from llm_data.chat.replies import ReplyReader, pair_results, stand_in, text_after_stand_in
+from llm_data.chat.prompts import Prompt, Prompter, Turn, ends_in_prefill
+from llm_data.chat.replies import ReplyReader, pair_results
 from llm_data.chat.rows import EpisodeRows, join_episodes, new_id
-from llm_data.chat.template import ChatTemplateError, NoToolsError, template_for, tool_schemas
+from llm_data.chat.template import ChatTemplateError, NoToolsError, template_for
 from llm_data.record.fields import Finish, Role
 from llm_data.record.trajectories import Trajectories
-
-
-class _Prompt(NamedTuple):
-    pieces: tuple[Piece, ...]
-    extends: bool
-    """Whether it continues the row of the previous reply."""
-    opened: str
-    """The reasoning tag that the template has opened for the model."""
-    prefill: str
-
-
-class _Turn(NamedTuple):
-    prompt: _Prompt
-    reply: Piece
-    stop: str
-    """The marker with which the reply ended, if any."""
-    messages: tuple[Message, ...]
-    """The conversation as it was when the model was asked."""
 
 
 class Transcript:
@@ -71,20 +53,19 @@ class Transcript:
         stop_ids: Iterable[int] = (),
         parser: Parser | None = None,
     ) -> None:
-        self._tools = tool_schemas(tools)
-        self._template = template_for(tokenizer, self._tools, template_options)
-        self._reader = ReplyReader(
-            self._template, parser or parser_for(tokenizer), self._tools, frozenset(map(int, stop_ids))
-        )
-        self._append_only = append_only
+        schemas = tool_schemas(tools)
+        self._template = template_for(tokenizer, schemas, template_options)
+        self._prompter = Prompter(self._template, schemas, append_only)
+        stops = frozenset(map(int, stop_ids))
+        self._reader = ReplyReader(self._template, parser or parser_for(tokenizer), schemas, stops)
         self._episode_id, self._parent_id, self.group_id = new_id(), -1, new_id()
         # All of the state is immutable, so a branch shares it.
         self._messages: tuple[Message, ...] = ()
-        self._prepared: tuple[Message, ...] = ()
-        self._turns: tuple[_Turn, ...] = ()
-        self._prompt: _Prompt | None = None
+        self._prepared: tuple[Message, ...] = ()  # the same messages, as the template reads them
+        self._turns: tuple[Turn, ...] = ()
+        self._prompt: Prompt | None = None
         self.add_messages(messages)
-        if self._tools and not self._template.shows_tools:
+        if schemas and not self._template.shows_tools:
             problem = "never shows the model its tools. Describe them in the system message."
             warnings.warn(str(self._template.error(problem)), stacklevel=2)
 
@@ -118,7 +99,7 @@ class Transcript:
         if self._turns and self._template.needs_call_field:
             prepared = pair_results(prepared, self._turns[-1].reply.message)
         try:
-            self._prompt = self._next_prompt(prepared)
+            self._prompt = self._prompter.prompt(prepared, self._last)
         except ChatTemplateError as error:
             if any(message["role"] == "tool" for message in added) and not self._template.shows_results:
                 problem = "drops or refuses tool results. Use one with tools, or send them as user messages."
@@ -143,8 +124,8 @@ class Transcript:
             finish: why the reply ended. By default STOP if it ends in a stop token, and LENGTH if not.
         """
         prompt = self._current_prompt()
-        ids, sample = self._reader.check(ids, log_probs, version)
-        history = self._messages[:-1] if self._ends_in_prefill(self._prepared) else self._messages
+        ids, log_probs, version = self._reader.check(ids, log_probs, version)
+        history = self._messages[:-1] if ends_in_prefill(self._prepared, self._last) else self._messages
         text, stop = self._reader.decode(ids, prompt.pieces[-1], finish)
         message, prepared = self._reader.read(prompt.opened, prompt.prefill + text, len(history))
         if finish is None:
@@ -152,8 +133,8 @@ class Transcript:
                 advice = "Cut it after its stop token, or give the transcript stop_ids."
                 warnings.warn(f"The reply seems to end in padding, which is trained. {advice}", stacklevel=2)
             finish = Finish.STOP if stop or ids[-1] in self._reader.stop_ids else Finish.LENGTH
-        reply = Piece(text + stop, ids, len(history), Role.ASSISTANT, Sample(*sample, finish))
-        self._turns = (*self._turns, _Turn(prompt, reply, stop, self._messages))
+        reply = Piece(text + stop, ids, len(history), Role.ASSISTANT, Sample(log_probs, version, finish))
+        self._turns = (*self._turns, Turn(prompt, reply, stop, self._messages))
         self._messages, self._prepared = (*history, message), (*self._prepared[: len(history)], prepared)
         self._prompt = None
         return clone(message)
@@ -200,39 +181,14 @@ class Transcript:
         batch.validate()
         return batch
 
-    def _current_prompt(self) -> _Prompt:
+    @property
+    def _last(self) -> Turn | None:
+        return self._turns[-1] if self._turns else None
+
+    def _current_prompt(self) -> Prompt:
         if self._prompt is None:
-            self._prompt = self._next_prompt(self._prepared)
+            self._prompt = self._prompter.prompt(self._prepared, self._last)
         return self._prompt
-
-    def _ends_in_prefill(self, prepared: Sequence[Message]) -> bool:
-        is_reply = bool(self._turns) and self._turns[-1].reply.message == len(prepared) - 1
-        return prepared[-1]["role"] == "assistant" and "tool_calls" not in prepared[-1] and not is_reply
-
-    def _next_prompt(self, prepared: Sequence[Message]) -> _Prompt:
-        messages = list(prepared)
-        prefill = messages.pop() if self._ends_in_prefill(prepared) else None
-        last = self._turns[-1] if self._turns else None
-        row = (*last.prompt.pieces, last.reply) if last else ()
-        fresh = last.reply.message + 1 if last else 0
-        if last and self._append_only:
-            messages[fresh - 1] = stand_in(messages[fresh - 1])
-        text = self._template.render(messages, self._tools, prompt=True)
-        if last and self._append_only:
-            kept, start = row, text_after_stand_in(self._template, text, messages[fresh - 1], last.stop)
-        else:
-            kept, start = _matching(row, text)
-        extends = bool(row) and len(kept) == len(row)
-        first = fresh if extends else 1 + max((piece.message for piece in kept), default=-1)
-        spans = Rendering(self._template, messages, self._tools, True, text).spans(start, first, fresh, {})
-        spans = [Span(span.start - start, span.stop - start, span.message, span.role) for span in spans]
-        opened = opened_by(text)
-        begun = self._reader.prefill_text(prefill, opened) if prefill else ""
-        previous = next((piece.ids[-1] for piece in reversed(kept) if piece.ids), None)
-        pieces = cut_pieces(self._template.codec, text[start:] + begun, spans, previous)
-        if not extends:  # the earlier replies have been trained in their own row
-            kept = tuple(piece._replace(sample=None) if piece.sample else piece for piece in kept)
-        return _Prompt((*kept, *pieces), extends, opened, begun)
 
 
 def episode_rows(transcript: Transcript, turn_rewards: Sequence[float | None] = ()) -> EpisodeRows:
@@ -244,7 +200,7 @@ def episode_rows(transcript: Transcript, turn_rewards: Sequence[float | None] = 
     for turn in turns:
         if turn.prompt.extends:
             rows.pop()
-        rows.append((*turn.prompt.pieces, turn.reply))
+        rows.append(turn.row)
     last = turns[-1].reply.sample if turns else None
     fields = {
         "episode_id": transcript._episode_id,
@@ -255,13 +211,3 @@ def episode_rows(transcript: Transcript, turn_rewards: Sequence[float | None] = 
     pairs = zip(turns, turn_rewards, strict=False)
     rewards = {turn.reply.message: float(reward) for turn, reward in pairs if reward is not None}
     return EpisodeRows(rows or [transcript._current_prompt().pieces], fields, rewards)
-
-
-def _matching(row: tuple[Piece, ...], text: str) -> tuple[tuple[Piece, ...], int]:
-    """The pieces with which ``text`` starts, and where they end."""
-    position = 0
-    for count, piece in enumerate(row):
-        if not text.startswith(piece.text, position):
-            return row[:count], position
-        position += len(piece.text)
-    return row, position

@@ -16,6 +16,7 @@ _NAMES = {
 }
 _EXTRA_PREFIXES = {"rows.extra.": "extra_", "turns.extra.": "turn_extra_", "tokens.extra.": "token_extra_"}
 _ORIGINAL_DTYPE = b"torch_dtype"
+_FORMAT_KEY, _FORMAT = b"llm_data_format", b"1"
 
 
 def to_arrow(batch: Trajectories) -> Any:
@@ -42,7 +43,7 @@ def to_arrow(batch: Trajectories) -> Any:
         metadata = {_ORIGINAL_DTYPE: str(values.dtype).removeprefix("torch.")} if is_narrow else None
         fields.append(pa.field(_name_of(key), array.type, metadata=metadata))
         arrays.append(array)
-    schema = pa.schema([*fields, pa.field("info", pa.large_string())])
+    schema = pa.schema([*fields, pa.field("info", pa.large_string())], {_FORMAT_KEY: _FORMAT})
     return pa.Table.from_arrays([*arrays, _info_array(pa, columns)], schema=schema)
 
 
@@ -55,6 +56,9 @@ def from_arrow(table: Any) -> Trajectories:
     """
     pa = require("pyarrow", "files")
     table = pa.table(table)
+    # Other tools drop the metadata, and what they leave is read as the present format.
+    if (found := (table.schema.metadata or {}).get(_FORMAT_KEY, _FORMAT)) != _FORMAT:
+        raise ValueError(f"the table has format {found.decode()}, which needs a newer llm-data")
     if not holds_trajectories(table.schema):
         raise ValueError(f"trajectories need the columns 'ids' and 'mask'; these are {table.column_names}")
     columns: Columns = {}

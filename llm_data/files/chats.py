@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from llm_data.files.forms import Chat, Form
-from llm_data.files.records import TOO_DEEP, Records, as_json, check_depth, file_records, table_records
+from llm_data.files.lines import TOO_DEEP, Records
+from llm_data.files.records import check_depth, file_records, memory_records
 
 _ERRORS_KEPT = 20
 
@@ -90,19 +91,11 @@ def read_chats(
         raise TypeError(f"read_chats takes a file or records, not a mapping; pick one of {list(path)}")
     form = Form(columns or {})
     if not isinstance(path, str | os.PathLike):
-        return ChatReader(f"the {type(path).__name__}", partial(_memory_records, path), form, skip_bad)
+        return ChatReader(f"the {type(path).__name__}", partial(memory_records, path), form, skip_bad)
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"{file} is not a file")
     return ChatReader(str(file), partial(_file_records, file, encoding, form), form, skip_bad)
-
-
-def _memory_records(source: Any) -> Records:
-    if hasattr(source, "with_format"):
-        return table_records(source.with_format(None))
-    if hasattr(source, "iterrows"):  # A pandas frame iterates over its columns' names.
-        return table_records(source.astype(object).where(source.notna(), None).to_dict("records"))
-    return ((f"record {number}", as_json(record)) for number, record in enumerate(source, 1))
 
 
 def _file_records(path: Path, encoding: str | None, form: Form) -> Records:

@@ -13,9 +13,9 @@ from llm_data.extras import require
 from llm_data.files.arrow import from_arrow
 from llm_data.files.tables import naming, open_table
 from llm_data.kernels.ragged import offsets_of
+from llm_data.record.padded import spread
 from llm_data.record.trajectories import Trajectories
-
-_IGNORED_LABEL = -100
+from llm_data.scoring.packed import IGNORED_LABEL
 
 
 class TrajectoryDataset(Dataset[Trajectories]):
@@ -76,16 +76,14 @@ def collate(
     if multiple_of < 1:
         raise ValueError(f"multiple_of must be at least 1, got {multiple_of}")
     batch = _joined(rows)
-    ids = batch.tokens.ids
-    flat = {
-        "input_ids": (ids, pad_id),
-        "attention_mask": (torch.ones_like(ids), 0),
-        "labels": (ids.masked_fill(~batch.tokens.mask, _IGNORED_LABEL), _IGNORED_LABEL),
-    }
-    lengths = batch.lengths
+    ids, lengths = batch.tokens.ids, batch.lengths
     width = -(-max(lengths.tolist(), default=0) // multiple_of) * multiple_of
     real = torch.arange(width, device=ids.device) < lengths[:, None]
-    return {name: ids.new_full(real.shape, fill).masked_scatter_(real, v) for name, (v, fill) in flat.items()}
+    return {
+        "input_ids": spread(ids, real, pad_id),
+        "attention_mask": real.long(),
+        "labels": spread(ids.masked_fill(~batch.tokens.mask, IGNORED_LABEL), real, IGNORED_LABEL),
+    }
 
 
 def _joined(rows: Any) -> Trajectories:

@@ -4,15 +4,16 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from llm_data.files.messages import Message, as_text, is_message, read_messages, read_tools, structured
+from llm_data.chat.messages import Message
+from llm_data.files.spellings import as_text, is_message, read_messages, read_tools, structured
 
 # Reward functions look these up, so they stay in `info` even when they also serve as the reply.
 _REFERENCES = ("solution", "answer", "ground_truth", "target", "targets")
 # These often hold something else, so they are a prompt only beside a reply.
 _DOUBTFUL_PROMPTS = ("inputs", "user", "human")
-# The usual column names of each part, the likeliest first, as `_plain` spells them.
+# The usual column names of each part, the likeliest first, as `_normal` spells them.
 USUAL_COLUMNS = {
     "messages": ("messages", "conversations", "conversation", "traj", "trajectory", "dialogue", "chat"),
     "system": ("system", "system_prompt", "system_message"),
@@ -86,23 +87,32 @@ class Form:
         except ValueError as error:
             empty = [name for name in record if name not in filled]
             raise ValueError(f"{error}. It has no value in {empty}" if empty else str(error)) from None
-        if _plain(reply := found.get("completion")) in _REFERENCES and _is_data(record[reply]):
+        if _normal(reply := found.get("completion")) in _REFERENCES and _is_data(record[reply]):
             found = {part: name for part, name in found.items() if part != "completion"}
 
-        def part(name: str, read: Callable[[Any], Any]) -> Any:
-            try:
-                return read(record[found[name]]) if name in found else []
-            except ValueError as error:
-                raise ValueError(f"column {found[name]!r}: {error}") from None
-
-        messages, rejected = _conversations(part)
+        parts = _Parts(record, found)
+        messages, rejected = _conversations(parts)
         if not any(map(_says_something, messages)):
             raise ValueError("the conversation is empty")
-        used = {name for name in found.values() if _plain(name) not in _REFERENCES}
+        used = {name for name in found.values() if _normal(name) not in _REFERENCES}
         info = {name: value for name, value in record.items() if name not in used}
         return Chat(
-            messages, tools=part("tools", read_tools) or None, info=info, rejected=rejected, place=place
+            messages, tools=parts.read("tools", read_tools) or None, info=info, rejected=rejected, place=place
         )
+
+
+class _Parts(NamedTuple):
+    """A record, and which of its columns holds each part."""
+
+    record: Mapping[str, Any]
+    columns: Mapping[str, str]
+
+    def read(self, part: str, reader: Callable[[Any], Any]) -> Any:
+        """What ``reader`` makes of a part, or an empty list if the record has none."""
+        try:
+            return reader(self.record[self.columns[part]]) if part in self.columns else []
+        except ValueError as error:
+            raise ValueError(f"column {self.columns[part]!r}: {error}") from None
 
 
 def _says_something(message: Message) -> bool:
@@ -115,7 +125,7 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, dict | list) and not (items and all(map(is_message, items)))
 
 
-def _plain(name: Any) -> str:
+def _normal(name: Any) -> str:
     return str(name).strip().lower().replace(" ", "_").replace("-", "_")
 
 
@@ -129,7 +139,7 @@ def _locate(names: tuple[str, ...], columns: tuple[tuple[str, str | None], ...])
             raise ValueError(f"column {named[part]!r} is missing or null; the record has {list(names)}")
     if "prompt" in found:
         named.setdefault("messages", None)
-    free = {_plain(name): name for name in reversed(names) if name not in found.values()}
+    free = {_normal(name): name for name in reversed(names) if name not in found.values()}
     for part, usual in USUAL_COLUMNS.items():
         if (
             part not in named
@@ -139,7 +149,7 @@ def _locate(names: tuple[str, ...], columns: tuple[tuple[str, str | None], ...])
             found[part] = free.pop(hit)
     if ("chosen" in found) != ("rejected" in found):
         raise ValueError("a preference pair needs both 'chosen' and 'rejected'")
-    is_doubtful = "prompt" not in named and _plain(found.get("prompt")) in _DOUBTFUL_PROMPTS
+    is_doubtful = "prompt" not in named and _normal(found.get("prompt")) in _DOUBTFUL_PROMPTS
     if is_doubtful and "completion" not in found:
         del found["prompt"]
     if not found.keys() & {"messages", "prompt", "chosen"}:
@@ -155,24 +165,24 @@ def _locate(names: tuple[str, ...], columns: tuple[tuple[str, str | None], ...])
 def _applies(part: str, found: dict[str, str]) -> bool:
     """Whether to look for ``part`` beside those found. Next to whole messages, a prompt is just a column."""
     if part == "input":
-        return _plain(found.get("prompt")) == "instruction"
+        return _normal(found.get("prompt")) == "instruction"
     return "messages" not in found or part not in ("history", "prompt", "completion")
 
 
-def _conversations(
-    part: Callable[[str, Callable[[Any], Any]], Any],
-) -> tuple[list[Message], list[Message] | None]:
+def _conversations(parts: _Parts) -> tuple[list[Message], list[Message] | None]:
     """Join a record's parts into its conversation, and its rejected one if it is a pair."""
-    prompt = part("prompt", functools.partial(_turns, "user"))
-    if (addition := part("input", as_text)) and prompt:
+    prompt = parts.read("prompt", functools.partial(_turns, "user"))
+    if (addition := parts.read("input", as_text)) and prompt:
         prompt[-1]["content"] = "\n".join(filter(None, [prompt[-1]["content"], addition]))
     if prompt and not any(map(_says_something, prompt)):
         raise ValueError("the prompt is empty")
-    opening = part("messages", read_messages) + part("history", _history) + prompt
-    system = "".join(message["content"] for message in part("system", functools.partial(_turns, "system")))
+    opening = parts.read("messages", read_messages) + parts.read("history", _history) + prompt
+    system = "".join(
+        message["content"] for message in parts.read("system", functools.partial(_turns, "system"))
+    )
 
     def ending_in(name: str) -> list[Message]:
-        ending = part(name, _side if name != "completion" else functools.partial(_turns, "assistant"))
+        ending = parts.read(name, _side if name != "completion" else functools.partial(_turns, "assistant"))
         if name != "completion" and ending and not _opens(ending) and not opening:
             raise ValueError("the pair has no prompt, in a column or at the head of each side")
         messages: list[Message] = [dict(message) for message in _not_repeated(opening, ending)] + ending
@@ -180,7 +190,7 @@ def _conversations(
             messages.insert(0, {"role": "system", "content": system})
         return messages
 
-    if part("chosen", lambda _: True):
+    if "chosen" in parts.columns:
         return ending_in("chosen"), ending_in("rejected")
     return ending_in("completion"), None
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,19 +81,19 @@ def is_trajectory_file(path: Path) -> bool:
     if path.suffix.lower() != ".parquet":
         return path.suffix.lower() in TABLE_SUFFIXES
     with naming(path):
-        return holds_trajectories(_parquet_file(path).schema_arrow)
+        return holds_trajectories(parquet_file(path).schema_arrow)
 
 
 def count_trajectories(path: Path) -> int:
     """The file's number of rows, without reading them."""
     with naming(path):
-        return int(_parquet_file(path).metadata.num_rows if _is_parquet(path) else len(open_table(path)))
+        return int(parquet_file(path).metadata.num_rows if _is_parquet(path) else len(open_table(path)))
 
 
 def open_table(path: PathLike) -> Any:
     """The file as a ``pyarrow.Table``. An Arrow file is memory-mapped, and a Parquet file is read."""
     if _is_parquet(Path(path)):
-        return _parquet_file(path).read()
+        return parquet_file(path).read()
     pa = require("pyarrow", "files")
     source = pa.memory_map(str(path))
     # pandas writes Arrow's file format, and `datasets` its stream format, under the same suffix.
@@ -103,12 +103,10 @@ def open_table(path: PathLike) -> Any:
     return table
 
 
-def _parquet_file(path: PathLike) -> Any:
+def parquet_file(source: PathLike | IO[bytes]) -> Any:
     """A reader that streams, and verifies the pages' checksums."""
     reader = require("pyarrow.parquet", "files").ParquetFile
-    return reader(
-        str(Path(path).absolute()), buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-    )
+    return reader(source, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
 
 
 @contextlib.contextmanager
@@ -139,7 +137,7 @@ def _writer(path: Path, schema: Any, is_parquet: bool) -> Any:
 def _groups_and_pieces(path: Path, rows: int) -> tuple[NDArray[Any], Iterator[Any]]:
     """Each row's group, which is known before any token is read, and the rows as record batches."""
     if _is_parquet(path):
-        file = _parquet_file(path)
+        file = parquet_file(path)
         table, pieces, count = file.read(["group_id"]), file.iter_batches(rows), file.metadata.num_rows
     else:
         table = open_table(path)

@@ -14,6 +14,7 @@ from torch import Tensor
 from llm_data.kernels.ragged import offsets_of
 from llm_data.record.fields import Columns
 from llm_data.record.info import info_columns
+from llm_data.record.padded import spread
 from llm_data.record.trajectories import Trajectories
 
 CARRIED = "llm_data"
@@ -39,9 +40,7 @@ class Layout:
 
     def pad(self, values: Tensor, fill: float = 0) -> Tensor:
         """[T, ...] to [B, P + R, ...]."""
-        padded = values.new_full((*self.real.shape, *values.shape[1:]), fill)
-        padded[self.real] = values
-        return padded
+        return spread(values, self.real, fill)
 
     def split(self, padded: Tensor) -> tuple[Tensor, Tensor]:
         """[B, P + R, ...] to its prompt and its response."""

@@ -1,6 +1,5 @@
 """To and from TorchRL's LLM containers: ``Tokens``, ``Masks`` and ``LogProbs``."""
 
-import importlib
 from typing import Any
 
 import torch
@@ -22,7 +21,8 @@ def to_torchrl(batch: Trajectories, pad_id: int) -> TensorDict:
         batch: The rows. Prompts are padded on the left, and responses on the right.
         pad_id: The id to pad with.
     """
-    policies = importlib.import_module("torchrl.modules.llm.policies")
+    from torchrl.modules.llm import policies
+
     layout, size = Layout.of(batch, None, None), [len(batch)]
 
     def container(kind: Any, **fields: Tensor) -> Any:
@@ -68,7 +68,7 @@ def from_torchrl(data: Any, *, group: Any = None) -> Trajectories:
     attention, _ = _padded(data, "masks", "all_attention_mask")
     real = present if attention is None else attention.bool()
     mask, log_probs = _policy_tokens(data, real)
-    rewards = data.get(("next", "reward"), None, as_list=True)
+    rewards = _entry(data, ("next", "reward"))
     reward = None if rewards is None else [float(row.sum()) for row in rewards]
     batch = unpadded(ids, real, mask, log_probs, rows=row_fields(reward, group, len(ids)))
     if CARRIED not in data:
@@ -79,9 +79,17 @@ def from_torchrl(data: Any, *, group: Any = None) -> Trajectories:
     return restore(batch, tensors, data.get(CARRIED).tolist(), real)
 
 
+def _entry(data: Any, key: tuple[str, ...]) -> Any:
+    """An entry as one tensor, or as a list of rows if they differ in length; None if it is absent."""
+    try:
+        return data.get(key, None)
+    except RuntimeError:  # only a lazy stack can give a list, and a dense TensorDict warns when asked to
+        return data.get(key, None, as_list=True)
+
+
 def _padded(data: Any, *key: str) -> tuple[Tensor | None, Tensor | None]:
     """An entry as one tensor, and where it has values. Ragged rows are aligned at their ends."""
-    rows = data.get(key, None, as_list=True)
+    rows = _entry(data, key)
     if isinstance(rows, Tensor) and not rows.is_nested:
         return rows, torch.ones_like(rows, dtype=torch.bool)
     rows = list(rows.unbind()) if isinstance(rows, Tensor) else rows

@@ -1,6 +1,5 @@
 """To and from verl's ``DataProto``, in the layout that its agent loop hands to the trainer."""
 
-import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from llm_data.files.records import as_json
+from llm_data.chat.messages import plain
 from llm_data.interop.layout import CARRIED, Layout, carry, restore, unpadded, widened
 from llm_data.record.building import row_fields
 from llm_data.record.trajectories import Trajectories
@@ -41,6 +40,8 @@ def to_verl(
         prompt_length: The width that verl is configured to pad prompts to. By default, the longest one's.
         response_length: The same for responses. Nothing is ever truncated.
     """
+    from verl import DataProto
+
     layout = Layout.of(batch, prompt_length, response_length)
     _refuse(batch.rows.segment > 0, "continues an episode, and verl would count it as an episode of its own")
     _refuse(batch.lengths == batch.rows.prompt_length, "has no response")
@@ -64,7 +65,7 @@ def to_verl(
         "__num_turns__": batch.turn_offsets.diff().int().numpy(force=True),
         CARRIED: np.array(objects, dtype=object),
     }
-    return importlib.import_module("verl").DataProto(TensorDict(tensors, [len(batch)]), others, {})
+    return DataProto(TensorDict(tensors, [len(batch)]), others, {})
 
 
 def from_verl(data: Any) -> Trajectories:
@@ -123,7 +124,7 @@ def _info(others: Mapping[str, Any]) -> list[Any] | None:
     names = [name for name in others if name not in _NOT_INFO]
     if CARRIED in others or not names:
         return None
-    return [as_json(dict(zip(names, row, strict=True))) for row in zip(*map(others.get, names), strict=True)]
+    return [plain(dict(zip(names, row, strict=True))) for row in zip(*map(others.get, names), strict=True)]
 
 
 def _without_stale_groups(tensors: dict[str, Tensor], others: Mapping[str, Any]) -> dict[str, Tensor]:

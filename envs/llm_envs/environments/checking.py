@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
-from llm_data.chat.messages import Message, Schema, tool_call
-from llm_data.chat.template import template_for, tool_schemas
+from llm_data.chat.messages import Message, Schema, tool_call, tool_schemas
+from llm_data.chat.template import template_for
 from llm_data.chat.transcript import Transcript
 from llm_envs.environments.env import Env
 from llm_envs.environments.prompts import copy_prompt

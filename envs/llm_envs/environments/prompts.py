@@ -6,8 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from llm_data.chat.messages import clone, plain
-from llm_data.chat.template import tool_schemas
+from llm_data.chat.messages import clone, plain, tool_schemas
 from llm_data.files.chats import read_chats
 from llm_data.files.forms import Chat, Form
 from llm_envs.environments.protocol import Prompt, as_messages

@@ -1,5 +1,8 @@
 import contextlib
+import datetime
+import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -128,3 +131,49 @@ def test_real_files_give_the_ids_of_the_template(name, data_dir, tokenizer):
     assert len(list(trained_spans(batch))) == sum(
         m["role"] == "assistant" for chat in chats for m in chat.messages
     )
+
+
+def test_chats_that_are_tokenised_together_come_out_as_they_do_alone():
+    tokenizer = make_tokenizer(CHATML.replace("\n", " "))  # so that a token would span a reply's start
+    kinds = [[user("Hello"), assistant(text)] for text in ("?", "there", f"a{END}", "é")]
+    alone = [tokenize_chats([chat], tokenizer).to_lists() for chat in kinds]
+    together = tokenize_chats(iter(kinds * 70), tokenizer)
+    for name in ("ids", "mask"):
+        assert together.to_lists()[name] == [lists[name][0] for lists in alone] * 70
+    assert trained_texts(together[:4], tokenizer) == [chat[1]["content"] + END for chat in kinds]
+
+
+@pytest.mark.parametrize(
+    ("bad", "problem"),
+    [
+        ([user("Q"), assistant("\ud83d")], "surrogate"),
+        ({"messages": [user("Q")], "tools": "[]"}, "tools must be a list"),
+        ([user("Q"), assistant([{"type": "reasoning", "text": "hm"}])], "content must be text"),
+    ],
+)
+def test_a_bad_chat_is_named(bad, problem):
+    with pytest.raises((TypeError, ValueError), match=f"Chat 1: .*{problem}"):
+        tokenize_chats([[user("Q"), assistant("A")], bad], make_tokenizer())
+
+
+def test_a_chat_from_a_file_is_named_by_its_place_even_in_a_list():
+    chats = list(read_chats([[user("Q")], [user("Q"), calling(1, city="Rome")]]))[::-1]
+    with pytest.raises(ChatTemplateError, match=r"the list, record 2: .* drops tool calls"):
+        tokenize_chats(chats, make_tokenizer())
+
+
+def test_a_call_in_the_older_field_is_trained():
+    tokenizer = make_tokenizer(
+        CHATML.replace(
+            "{{ m.content }}", "{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}"
+        )
+    )
+    call = {"name": "weather", "arguments": {"city": "Rome"}}
+    batch = tokenize_chats([[user("Q"), assistant(None, function_call=call)]], tokenizer)
+    assert trained_texts(batch, tokenizer) == [json.dumps(call) + END]
+
+
+def test_columns_that_are_not_json_become_it():
+    columns = {"day": datetime.date(2020, 1, 2), "scores": np.arange(2), "role": Role.USER, "raw": b"a"}
+    batch = tokenize_chats([{"messages": [user("Q")], **columns}], make_tokenizer())
+    assert batch.info == [{"day": "2020-01-02", "scores": [0, 1], "role": 1, "raw": "a"}]

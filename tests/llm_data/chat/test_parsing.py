@@ -132,3 +132,17 @@ def test_the_tokenizers_own_parser_comes_first_and_a_given_one_before_that():
 def test_null_arguments_are_no_arguments():
     [call] = parse_reply('<tool_call>{"name": "now", "arguments": null}</tool_call>')["tool_calls"]
     assert call["function"] == {"name": "now", "arguments": {}}
+
+
+def test_tools_may_be_functions():
+    def locate(code: str, radius: int):
+        """Find a place.
+
+        Args:
+            code: Its postal code.
+            radius: How far around it.
+        """
+
+    text = "<function=locate><parameter=code>75001</parameter><parameter=radius>2</parameter></function>"
+    [call] = parse_reply(text, [locate])["tool_calls"]
+    assert call["function"]["arguments"] == {"code": "75001", "radius": 2}

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -330,6 +331,7 @@ def test_a_tokenizer_that_adds_a_space_after_special_tokens_does_so_here_too():
         (lambda t: t.add_reply([[1, 2]]), "flat list"),
         (lambda t: t.add_reply("text"), "flat list"),
         (lambda t: t.add_reply([1, 2], [-1.0]), "2 tokens came with 1 log-probs"),
+        (lambda t: t.add_reply([1, 2], -1.0), "a list of log-probs"),
         (lambda t: t.add_messages(user("Hi")), "list of messages"),
         (lambda t: t.add_messages([{"content": "Hi"}]), "Message 0 must be a dict with a 'role'"),
         (lambda t: t.add_messages([user([{"type": "image"}])]), "content must be text"),
@@ -391,3 +393,10 @@ def test_padding_that_would_be_trained_is_a_warning(reply, tokenizer, recwarn):
 def test_tools_must_be_a_list(tools):
     with pytest.raises(TypeError, match="tools must be a list"):
         Transcript(make_tokenizer(), [user("Hi")], tools)
+
+
+@pytest.mark.parametrize("version", [3, np.int64(3), torch.tensor(3), [3, 3], torch.tensor([3, 3])])
+def test_a_version_is_one_number_or_one_a_token(version):
+    transcript = Transcript(make_tokenizer(), [user("Hi")])
+    transcript.add_reply([5, 6], version=version)
+    assert transcript.finish().tokens.version[-3:].tolist() == [-1, 3, 3]

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_data import ChatFileError, read_chats
-from llm_data.files import records
+from llm_data.files import json_records, lines
 
 
 def say(role, content, **rest):
@@ -302,8 +302,8 @@ def test_an_encoding_can_be_given_and_a_byte_order_mark_wins(tmp_path, saved):
 
 @pytest.mark.parametrize(("name", "text"), [("a.jsonl", jsonl(ROWS)), ("a.json", json.dumps(ROWS))])
 def test_size_limits(tmp_path, monkeypatch, name, text):
-    monkeypatch.setattr(records, "MAX_RECORD_SIZE", 20)
-    monkeypatch.setattr(records, "MAX_DOCUMENT_SIZE", 20)
+    monkeypatch.setattr(lines, "MAX_RECORD_SIZE", 20)
+    monkeypatch.setattr(json_records, "MAX_DOCUMENT_SIZE", 20)
     (tmp_path / name).write_text(text, encoding="utf-8")
     with pytest.raises(ChatFileError, match=r"limit.* 20 characters"):
         list(read_chats(tmp_path / name, skip_bad=True))
@@ -320,3 +320,11 @@ def test_jsonl_and_parquet_stream(tmp_path, name):
     tracemalloc.stop()
     assert count == len(rows)
     assert peak < (tmp_path / "a.jsonl").stat().st_size / 3
+
+
+def test_a_record_in_memory_that_holds_itself_is_a_bad_record():
+    looped = {"prompt": "q"}
+    looped["parent"] = looped
+    reader = read_chats([looped, {"prompt": "q"}], skip_bad=True)
+    assert [chat.place for chat in reader] == ["the list, record 2"]
+    assert "record 1: it is nested more than 100 levels" in str(reader.errors[0])

@@ -9,6 +9,7 @@ from tests.llm_data.files.batches import batches
 from tests.llm_data.scoring.models import plain_scores, tiny_model
 
 policies = pytest.importorskip("torchrl.modules.llm.policies")
+pytestmark = pytest.mark.filterwarnings("error::FutureWarning:llm_data")
 
 
 @given(batches(min_rows=1))

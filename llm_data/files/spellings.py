@@ -10,7 +10,7 @@ import re
 import reprlib
 from typing import Any
 
-Message = dict[str, Any]
+from llm_data.chat.messages import Message, tool_call
 
 _SPEAKERS = {
     "system": ("system",),
@@ -176,5 +176,4 @@ def _read_call(call: Any) -> dict[str, Any]:
         (function[key] for key in ("arguments", "input", "parameters") if function.get(key)), {}
     )
     # Arguments that are not JSON stay as the model wrote them: a failed call is part of the record.
-    read = {"type": "function", "function": {"name": function["name"], "arguments": decoded(arguments)}}
-    return read if call.get("id") is None else {"id": call["id"], **read}
+    return tool_call(function["name"], decoded(arguments), call.get("id"))
