@@ -42,7 +42,7 @@ def tokenize_chats(
     with rewards 1 and 0.
 
     Args:
-        chats: chats from ``read_chats``, lists of messages, or dicts of "messages" and other columns.
+        chats: chats from ``read_chats``, lists of messages, or dicts of "messages", "tools" and other columns.
         tokenizer: a transformers tokenizer with a chat template.
         tools: for the chats that bring none of their own.
         template_options: variables for the template, or a ``chat_template``.
@@ -86,9 +86,8 @@ def _drafts(
         for messages, reward in sides:
             with _naming(place):
                 rows = chat_rows(template, copy_messages(messages), schemas)
-            yield _Draft(
-                rows, template.codec, group | {"episode_id": new_id(), "reward": reward}, info or None
-            )
+            fields = group | {"episode_id": new_id(), "reward": reward}
+            yield _Draft(rows, template.codec, fields, info or None)
 
 
 @contextlib.contextmanager
