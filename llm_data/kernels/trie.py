@@ -16,6 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 from llm_data.kernels.jit import kernel
 
 Indices = NDArray[np.int64]
+Sorted = tuple[Indices, Indices]
+"""A trie's ``order`` and ``shared``."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,11 +48,15 @@ class Trie:
 
     def slots(self) -> Indices:
         """[T] The slot of every token of every row."""
-        return _slots(self.offsets, self.leaf, self.bounds, self.parent, self.depth)
+        slots = np.empty(self.offsets[-1] - self.offsets[0], np.int64)
+        _fill_slots(self.offsets, self.leaf, (self.bounds, self.parent, self.depth), slots)
+        return slots
 
     def subtree_ends(self) -> Indices:
         """[K] The slot after each node's last descendant."""
-        return _subtree_ends(self.bounds, self.parent)
+        ends = self.bounds[1:].copy()
+        _pass_up(self.parent, ends)
+        return ends
 
     def count_from(self, firsts: Indices) -> Indices:
         """[slots] Count up through each node k from ``firsts[k]``: ``depth`` gives each slot's position."""
@@ -62,101 +68,110 @@ def build_trie(ids: ArrayLike, offsets: ArrayLike) -> Trie:
     values = np.ascontiguousarray(ids)
     edges = np.ascontiguousarray(offsets, dtype=np.int64)
     order, shared = _sort_rows(values, edges)
-    return Trie(edges, order, shared, *_split_nodes(edges, order, shared))
+    count = len(order)
+    leaf, bounds = np.empty(count, np.int64), np.zeros(2 * count + 1, np.int64)
+    parent, depth, source, shallower, cuts = np.empty((5, 2 * count), np.int64)
+    nodes = _split_nodes(edges, (order, shared), (shallower, cuts), (leaf, bounds, parent, depth, source))
+    return Trie(
+        edges, order, shared, leaf, bounds[: nodes + 1], parent[:nodes], depth[:nodes], source[:nodes]
+    )
+
+
+def _sort_rows(ids: NDArray[Any], offsets: Indices) -> Sorted:
+    """Merge sort that carries each row's common prefix along, so that no shared id is compared twice."""
+    count = len(offsets) - 1
+    runs = np.arange(count), np.zeros(count, np.int64)
+    merged = np.empty(count, np.int64), np.empty(count, np.int64)
+    width = 1
+    while width < count:
+        _merge(ids, offsets, width, runs, merged)
+        runs, merged, width = merged, runs, 2 * width
+    return runs
 
 
 @kernel
-def _sort_rows(ids: NDArray[Any], offsets: Indices) -> tuple[Indices, Indices]:
-    """Merge sort that carries each row's common prefix along, so that no shared id is compared twice."""
-    count = len(offsets) - 1
-    order, shared = np.arange(count), np.zeros(count, np.int64)
-    merged, merged_shared = np.empty_like(order), np.empty_like(shared)
-    width = 1
-    while width < count:
-        for low in range(0, count, 2 * width):
-            middle, high = min(low + width, count), min(low + 2 * width, count)
-            left, right = low, middle
-            left_shared = right_shared = 0  # of each run's head with the row written last
-            for out in range(low, high):
-                if left == middle or right == high:
-                    take_left = right == high
-                elif left_shared != right_shared:
-                    take_left = left_shared > right_shared
-                else:
-                    a = ids[offsets[order[left]] : offsets[order[left] + 1]]
-                    b = ids[offsets[order[right]] : offsets[order[right] + 1]]
-                    common, limit = left_shared, min(len(a), len(b))
-                    while common < limit and a[common] == b[common]:
-                        common += 1
-                    take_left = a[common] < b[common] if common < limit else len(a) <= len(b)
-                    if take_left:
-                        right_shared = common
-                    else:
-                        left_shared = common
+def _merge(ids: NDArray[Any], offsets: Indices, width: int, runs: Sorted, out: Sorted) -> None:
+    """Merge each pair of sorted runs of ``width`` rows."""
+    (order, shared), (merged, merged_shared) = runs, out
+    for low in range(0, len(order), 2 * width):
+        middle, high = min(low + width, len(order)), min(low + 2 * width, len(order))
+        left, right = low, middle
+        left_shared = right_shared = 0  # of each run's head with the row written last
+        for at in range(low, high):
+            if left == middle or right == high:
+                take_left = right == high
+            elif left_shared != right_shared:
+                take_left = left_shared > right_shared
+            else:
+                a = ids[offsets[order[left]] : offsets[order[left] + 1]]
+                b = ids[offsets[order[right]] : offsets[order[right] + 1]]
+                common, limit = left_shared, min(len(a), len(b))
+                while common < limit and a[common] == b[common]:
+                    common += 1
+                take_left = a[common] < b[common] if common < limit else len(a) <= len(b)
                 if take_left:
-                    merged[out], merged_shared[out] = order[left], left_shared
-                    left += 1
-                    left_shared = shared[left] if left < middle else 0
+                    right_shared = common
                 else:
-                    merged[out], merged_shared[out] = order[right], right_shared
-                    right += 1
-                    right_shared = shared[right] if right < high else 0
-        order, merged, shared, merged_shared = merged, order, merged_shared, shared
-        width *= 2
-    return order, shared
+                    left_shared = common
+            if take_left:
+                merged[at], merged_shared[at] = order[left], left_shared
+                left += 1
+                left_shared = shared[left] if left < middle else 0
+            else:
+                merged[at], merged_shared[at] = order[right], right_shared
+                right += 1
+                right_shared = shared[right] if right < high else 0
 
 
 @kernel
 def _split_nodes(
-    offsets: Indices, order: Indices, shared: Indices
-) -> tuple[Indices, Indices, Indices, Indices, Indices]:
-    """Cut what each sorted row adds at the depths where later rows branch off it."""
+    offsets: Indices, rows: Sorted, scratch: tuple[Indices, ...], out: tuple[Indices, ...]
+) -> int:
+    """Cut what each sorted row adds at the depths where later rows branch off it, and count the nodes."""
+    (order, shared), (shallower, cuts), (leaf, bounds, parent, depth, source) = rows, scratch, out
     count = len(order)
     # The next row that shares less than row i. This chain visits a row's branches, deepest first.
-    shallower = np.empty(count, np.int64)
     for i in range(count - 1, -1, -1):
         later = i + 1
         while later < count and shared[later] >= shared[i]:
             later = shallower[later]
         shallower[i] = later
 
-    leaf, cuts = np.empty(count, np.int64), np.empty(count + 1, np.int64)
-    bounds = np.zeros(2 * count + 1, np.int64)
-    parent, depth, source = np.empty((3, 2 * count), np.int64)
     nodes, last = 0, -1
-    for i, row in enumerate(order):
-        while last >= 0 and depth[last] >= shared[i]:
+    for i in range(count):
+        row, start = order[i], shared[i]
+        while last >= 0 and depth[last] >= start:
             last = parent[last]
         cuts[0], pending, later = offsets[row + 1] - offsets[row], 1, i + 1
-        while later < count and shared[later] > shared[i]:
+        while later < count and shared[later] > start:
             cuts[pending] = shared[later]
             pending, later = pending + 1, shallower[later]
-        start = shared[i]
-        for stop in cuts[:pending][::-1]:
+        while pending:
+            pending -= 1
+            stop = cuts[pending]
             if stop > start:
                 parent[nodes], depth[nodes], source[nodes] = last, start, offsets[row] + start
                 bounds[nodes + 1] = bounds[nodes] + stop - start
                 last, nodes, start = nodes, nodes + 1, stop
         leaf[row] = last
-    return leaf, bounds[: nodes + 1], parent[:nodes], depth[:nodes], source[:nodes]
+    return nodes
 
 
 @kernel
-def _slots(offsets: Indices, leaf: Indices, bounds: Indices, parent: Indices, depth: Indices) -> Indices:
-    slots = np.empty(offsets[-1] - offsets[0], np.int64)
-    for row, node in enumerate(leaf):
+def _fill_slots(offsets: Indices, leaf: Indices, nodes: tuple[Indices, ...], slots: Indices) -> None:
+    bounds, parent, depth = nodes
+    for row in range(len(leaf)):
+        node = leaf[row]
         while node >= 0:
-            first = offsets[row] - offsets[0] + depth[node]
-            for step in range(bounds[node + 1] - bounds[node]):
-                slots[first + step] = bounds[node] + step
+            first, slot = offsets[row] - offsets[0] + depth[node], bounds[node]
+            for step in range(bounds[node + 1] - slot):
+                slots[np.uint64(first + step)] = slot + step  # unsigned, so not checked for wrapping around
             node = parent[node]
-    return slots
 
 
 @kernel
-def _subtree_ends(bounds: Indices, parent: Indices) -> Indices:
-    ends = bounds[1:].copy()
+def _pass_up(parent: Indices, ends: Indices) -> None:
+    """Give each node the greatest end among its descendants."""
     for node in range(len(parent) - 1, -1, -1):
-        if parent[node] >= 0:
-            ends[parent[node]] = max(ends[parent[node]], ends[node])
-    return ends
+        if parent[node] >= 0 and ends[node] > ends[parent[node]]:
+            ends[parent[node]] = ends[node]

@@ -12,6 +12,7 @@ from xxhash import xxh64, xxh64_intdigest
 
 from llm_replay.disk import files
 from llm_replay.disk.manifest import FORMAT_VERSION, Extent, SegmentSpec, check_format, new_name
+from llm_replay.encoding.decode import Records
 from llm_replay.encoding.encode import Chunk
 from llm_replay.encoding.layout import ENTRY, ENTRY_SIZE
 from llm_replay.encoding.schema import Schema
@@ -49,11 +50,13 @@ class Segment:
 
     def append(self, chunk: Chunk, has_tokens: bool, durable: bool) -> None:
         """Write the chunk. Its entries get their checksums, and offsets from the start of the file."""
-        from llm_replay.kernels.checksum import seal
+        from llm_replay.kernels.checksum import checksums
 
         rows, size, _ = self.spec.extent
+        addresses = chunk.entries["offset"] + chunk.data.ctypes.data
+        records = Records(chunk.entries, np.arange(len(addresses)), addresses)
         chunk.entries["offset"] += size
-        seal(chunk.entries, chunk.data.ctypes.data - size, self.stop_key, has_tokens)
+        chunk.entries["checksum"] = checksums(records, self.stop_key, has_tokens)
         files.write_at(self.data_file, chunk.data, size, durable)
         files.write_at(self.index_file, chunk.entries.view(np.uint8), rows * ENTRY_SIZE, durable)
         self.advance(chunk.entries, size + len(chunk.data))

@@ -28,9 +28,10 @@ class Records(NamedTuple):
 
 def decode(schema: Schema, records: Records, names: Collection[Name] | None) -> Tensors:
     """New tensors for the named columns, or for all. Name all of ``TOKEN_FIELDS`` or none."""
-    from llm_replay.kernels.unpack import bounds_of, unpack
+    from llm_replay.kernels.unpack import fill_bounds, unpack
 
-    bounds = bounds_of(records.entries, records.places)
+    bounds = np.zeros((4, len(records.places) + 1), np.int64)
+    fill_bounds(records.entries, records.places, bounds)
     counts = bounds[:, -1].tolist()
     tensors: Tensors = {}
     addresses = []

@@ -26,13 +26,18 @@ def encode(schema: Schema, tensors: Tensors, rows: int) -> Chunk:
     sources = np.array([tensors[column.name].data_ptr() for column in schema.columns], np.int64)
     if schema.has_tokens:
         return _encode_trajectories(schema, sources, bounds, tensors["tokens.ids"].numpy())
-    from llm_replay.kernels.pack import pack_fixed
+    return _encode_fixed(schema, sources, bounds, rows)
+
+
+def _encode_fixed(schema: Schema, sources: Ints, bounds: Ints, rows: int) -> Chunk:
+    from llm_replay.kernels import pack
 
     size = sum(column.size for column in schema.columns)
     _check_limit(size, layout.MAX_UINT32, "bytes in a row")
     data, entries = np.empty(rows * size, np.uint8), np.zeros(rows, ENTRY)
-    pack_fixed(schema.plan, sources, rows, data)
-    entries["offset"], entries["size"], entries["version"] = bounds[PER_ROW, :-1] * size, size, -1
+    offsets, facts = bounds[PER_ROW, :-1] * size, np.zeros((rows, len(pack.FACTS)), np.int64)
+    pack.pack_columns(schema.plan, sources, bounds, facts, offsets + data.ctypes.data)
+    entries["offset"], entries["size"], entries["version"] = offsets, size, -1
     return Chunk(data, entries, -1)
 
 
@@ -41,18 +46,25 @@ def _encode_trajectories(schema: Schema, sources: Ints, bounds: Ints, ids: Ints)
 
     counts = np.diff(bounds)
     _check_limit(counts[PER_TOKEN].max(), layout.MAX_ROW_TOKENS, "tokens in a row")
-    trie = build_trie(ids, bounds[PER_TOKEN])
-    nodes = (trie.leaf, trie.bounds, trie.parent, trie.source)
-    table = pack.measure(schema.plan, sources, bounds, nodes)
-    width, sizes = _id_width(ids), table[:, pack.SIZE]
+    trie, fields = build_trie(ids, bounds[PER_TOKEN]), tuple(sources[-3:].tolist())
+    facts = np.zeros((len(trie.leaf), len(pack.FACTS)), np.int64)
+    pack.measure_tokens(fields, trie.offsets, trie.leaf, trie.parent, facts)
+    pack.measure_columns(schema.plan, sources, bounds, facts)
+    width, sizes = _id_width(ids), facts[:, pack.SIZE]
     ends = trie.size * width + np.cumsum(sizes)
     _check_limit(ends[-1], layout.MAX_UINT32, "encoded bytes in one write of Trajectories")
     data, entries = np.empty(ends[-1], np.uint8), np.zeros(len(sizes), ENTRY)
-    pack.pack(schema.plan, sources, bounds, nodes, table, width, data)
-    entries["offset"], entries["size"], entries["version"] = ends - sizes, sizes, table[:, pack.OLDEST]
+    pool = data.ctypes.data
+    cursors = ends - sizes + pool
+    pack.pack_ids(int(sources[-4]), trie.bounds, trie.source, width, pool)
+    pack.pack_tokens(
+        fields, trie.offsets, (trie.leaf, trie.bounds, trie.parent), facts, (pool, width), cursors
+    )
+    pack.pack_columns(schema.plan, sources, bounds, facts, cursors)
+    entries["offset"], entries["size"], entries["version"] = ends - sizes, sizes, facts[:, pack.OLDEST]
     entries["tokens"], entries["turns"], entries["info"] = counts[[PER_TOKEN, PER_TURN, PER_INFO_BYTE]]
-    entries["flags"] = layout.HAS_POLICY_TOKENS * (table[:, pack.POLICY_TOKENS] > 0)
-    return Chunk(data, entries, int(table[:, pack.NEWEST].max()))
+    entries["flags"] = layout.HAS_POLICY_TOKENS * (facts[:, pack.POLICY_TOKENS] > 0)
+    return Chunk(data, entries, int(facts[:, pack.NEWEST].max()))
 
 
 def checked_bounds(schema: Schema, tensors: Tensors, rows: int) -> Ints:

@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
-from numpy import uint8, uint32, uint64
+from numpy import int64, uint8, uint32, uint64
 from numpy.typing import NDArray
 
 from llm_data.kernels.jit import kernel
+from llm_replay.encoding.decode import Records
 from llm_replay.encoding.layout import (
     ENTRY_CHECKED,
     ENTRY_SIZE,
@@ -16,10 +17,11 @@ from llm_replay.encoding.layout import (
     RUNS,
     WIDTH,
 )
-from llm_replay.kernels.memory import address_of, helper, load
+from llm_replay.kernels.memory import helper, load, rotate
 
 Ints = NDArray[np.int64]
 
+ZERO = uint64(0)
 P1 = uint64(0x9E3779B185EBCA87)
 P2 = uint64(0xC2B2AE3D27D4EB4F)
 P3 = uint64(0x165667B19E3779F9)
@@ -28,115 +30,96 @@ P5 = uint64(0x27D4EB2F165667C5)
 
 
 @helper
-def _rotate(value: uint64, bits: int) -> uint64:
-    return (value << uint64(bits)) | (value >> uint64(64 - bits))
+def _mix(lane: uint64, word: uint64) -> Any:
+    return rotate(lane + word * P2, 31) * P1
 
 
 @helper
-def _mix(lane: uint64, word: uint64) -> uint64:
-    return _rotate(lane + word * P2, 31) * P1
-
-
-@helper
-def _stripes(address: int, count: int, seed: uint64) -> uint64:
-    a, b, c, d = seed + P1 + P2, seed + P2, seed, seed - P1
-    for stripe in range(count):
-        a = _mix(a, load(uint64, address, 4 * stripe))
-        b = _mix(b, load(uint64, address, 4 * stripe + 1))
-        c = _mix(c, load(uint64, address, 4 * stripe + 2))
-        d = _mix(d, load(uint64, address, 4 * stripe + 3))
-    digest = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
-    for lane in (a, b, c, d):
-        digest = (digest ^ _mix(uint64(0), lane)) * P1 + P4
-    return digest
-
-
-@helper
-def xxh64(address: int, size: int, seed: uint64) -> uint64:
-    digest = (_stripes(address, size // 32, seed) if size >= 32 else seed + P5) + uint64(size)
-    for word in range(size // 32 * 4, size // 8):
-        digest = _rotate(digest ^ _mix(uint64(0), load(uint64, address, word)), 27) * P1 + P4
-    if size & 4:
-        digest = _rotate(digest ^ uint64(load(uint32, address, size // 8 * 2)) * P1, 23) * P2 + P3
-    for byte in range(size // 4 * 4, size):
-        digest = _rotate(digest ^ uint64(load(uint8, address, byte)) * P5, 11) * P1
+def _xxh64(address: int, size: int, seed: uint64) -> Any:
+    digest = seed + P5
+    if size >= 32:
+        a, b, c, d = seed + P1 + P2, seed + P2, seed, seed - P1
+        for stripe in range(address, address + size - 31, 32):
+            a, b = _mix(a, load(uint64, stripe, 0)), _mix(b, load(uint64, stripe, 1))
+            c, d = _mix(c, load(uint64, stripe, 2)), _mix(d, load(uint64, stripe, 3))
+        digest = rotate(a, 1) + rotate(b, 7) + rotate(c, 12) + rotate(d, 18)
+        for lane in (a, b, c, d):
+            digest = (digest ^ _mix(ZERO, lane)) * P1 + P4
+    digest += uint64(size)
+    at, end = address + (size & -32), address + size
+    while at + 8 <= end:
+        digest = rotate(digest ^ _mix(ZERO, load(uint64, at, 0)), 27) * P1 + P4
+        at += 8
+    if at + 4 <= end:
+        digest = rotate(digest ^ uint64(load(uint32, at, 0)) * P1, 23) * P2 + P3
+        at += 4
+    while at < end:
+        digest = rotate(digest ^ uint64(load(uint8, at, 0)) * P5, 11) * P1
+        at += 1
     digest = (digest ^ (digest >> uint64(33))) * P2
     digest = (digest ^ (digest >> uint64(29))) * P3
     return digest ^ (digest >> uint64(32))
 
 
 @helper
-def _is_well_formed(entry: Any, record: int) -> bool:
+def _is_well_formed(record: int, offset: int, size: int, tokens: int) -> bool:
     """Whether the record's pieces lie in its file, and its pieces and runs each add up to its tokens."""
-    if entry["size"] < HEADER_SIZE:
+    if size < HEADER_SIZE:
         return False
     pieces, runs = load(uint32, record, PIECES), load(uint32, record, RUNS)
-    if HEADER_SIZE + 8 * (pieces + runs) > entry["size"]:
+    if HEADER_SIZE + 8 * (pieces + runs) > size:
         return False
     width, table = load(uint8, record, WIDTH), record + HEADER_SIZE
-    in_pieces = in_runs = 0
-    for piece in range(pieces):
-        back, count = load(uint32, table, 2 * piece), load(uint32, table, 2 * piece + 1)
-        if back > entry["offset"] or count * width > back:
+    in_pieces: int = 0
+    in_runs: int = 0
+    for item in range(pieces + runs):
+        first, second = load(uint32, table, 2 * item), load(uint32, table, 2 * item + 1)
+        if item >= pieces:
+            in_runs += first >> RUN_FLAG_BITS
+        elif first > offset or second * width > first:
             return False
-        in_pieces += count
-    for run in range(pieces, pieces + runs):
-        in_runs += load(uint32, table, 2 * run) >> RUN_FLAG_BITS
-    return bool(in_pieces == in_runs == entry["tokens"])
-
-
-@helper
-def _checksum(entries: NDArray[Any], row: int, record: int, key: int, has_tokens: bool) -> uint64:
-    checked = address_of(entries) + row * ENTRY_SIZE + ENTRY_CHECKED
-    digest = xxh64(checked, ENTRY_SIZE - ENTRY_CHECKED, uint64(key))
-    digest = xxh64(record, entries[row]["size"], digest)
-    if has_tokens:
-        width, table = load(uint8, record, WIDTH), record + HEADER_SIZE
-        for piece in range(load(uint32, record, PIECES)):
-            back, count = load(uint32, table, 2 * piece), load(uint32, table, 2 * piece + 1)
-            digest = xxh64(record - back, count * width, digest)
-    return digest
-
-
-@helper
-def _is_intact(entries: NDArray[Any], row: int, record: int, key: int, has_tokens: bool) -> bool:
-    if has_tokens and not _is_well_formed(entries[row], record):
-        return False
-    return bool(_checksum(entries, row, record, key, has_tokens) == entries[row]["checksum"])
+        else:
+            in_pieces += second
+    return in_pieces == tokens and in_runs == tokens
 
 
 @kernel
-def seal(entries: NDArray[Any], base: int, first_key: int, has_tokens: bool) -> None:
-    """Fill in the checksum of each entry, whose offset counts from the address ``base``."""
-    for row in range(len(entries)):
-        record = base + entries[row]["offset"]
-        entries[row]["checksum"] = _checksum(entries, row, record, first_key + row, has_tokens)
+def _compute(
+    entries: NDArray[Any], places: Ints, records: Ints, first_key: int, has_tokens: bool, out: NDArray[uint64]
+) -> None:
+    for row in range(len(places)):
+        entry, record = entries[places[row]], records[row]
+        if has_tokens and not _is_well_formed(record, entry.offset, entry.size, entry.tokens):
+            out[row] = ~entry.checksum
+            continue
+        # The chain is the entry, the record, and each piece. One call serves them all, to be compiled once.
+        digest = uint64(first_key + places[row])
+        for link in range(-2, load(uint32, record, PIECES) if has_tokens else 0):
+            if link == -2:
+                start = int64(entries.ctypes.data) + places[row] * ENTRY_SIZE + ENTRY_CHECKED
+                size: Any = ENTRY_SIZE - ENTRY_CHECKED
+            elif link == -1:
+                start, size = record, int64(entry.size)
+            else:
+                start = record - load(uint32, record + HEADER_SIZE, 2 * link)
+                size = load(uint32, record + HEADER_SIZE, 2 * link + 1) * load(uint8, record, WIDTH)
+            digest = _xxh64(start, size, digest)
+        out[row] = digest
 
 
-@kernel
-def check(entries: NDArray[Any], base: int, size: int, first_key: int, has_tokens: bool) -> NDArray[np.bool_]:
-    """Which rows are intact in the ``size`` bytes at ``base``. The entries may be damaged too."""
-    intact = np.zeros(len(entries), np.bool_)
-    for row in range(len(entries)):
-        offset = entries[row]["offset"]
-        if 0 <= offset <= size - entries[row]["size"]:
-            intact[row] = _is_intact(entries, row, base + offset, first_key + row, has_tokens)
+def checksums(records: Records, first_key: int, has_tokens: bool) -> NDArray[uint64]:
+    """What the rows' checksums should be. A row that is unsafe to decode gets one that its entry lacks.
+
+    ``first_key`` is the key of ``records.entries[0]``.
+    """
+    out = np.empty(len(records.places), uint64)
+    _compute(*records, first_key, has_tokens, out)
+    return out
+
+
+def are_intact(records: Records, first_key: int, has_tokens: bool) -> NDArray[np.bool_]:
+    """Which rows match their checksums. Each record must lie in mapped memory, by its entry's size."""
+    intact: NDArray[np.bool_] = (
+        checksums(records, first_key, has_tokens) == records.entries["checksum"][records.places]
+    )
     return intact
-
-
-@kernel
-def first_damaged(
-    entries: NDArray[Any],
-    places: Ints,
-    records: Ints,
-    checked: NDArray[np.bool_],
-    head: int,
-    has_tokens: bool,
-) -> int:
-    """Check and mark those rows at ``places`` that are not marked yet. Returns a damaged one's key, or -1."""
-    for row, place in enumerate(places):
-        if not checked[place]:
-            if not _is_intact(entries, place, records[row], head + place, has_tokens):
-                return int(head + place)
-            checked[place] = True
-    return -1

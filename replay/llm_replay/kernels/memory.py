@@ -7,18 +7,22 @@ them all. Nothing here checks bounds or assumes alignment.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped]
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
+from llm_data.kernels.jit import LEAN
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def helper(function: F) -> F:
-    """Let kernels call ``function``. It allocates nothing, so it is spared the counting of references."""
-    register_jitable(_nrt=False, forceinline=True)(function)
+    """Let kernels call ``function``.
+
+    It is compiled once by itself and again within each caller, so let no large helper call another.
+    """
+    register_jitable(forceinline=True, **LEAN)(function)
     return function
 
 
@@ -55,6 +59,25 @@ def _copy(_: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
+def _fill(_: Any, dtype: Any, address: Any, count: Any, value: Any) -> Any:
+    item = dtype.instance_type
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        converted = context.cast(builder, args[3], types.int64, item)
+        with cgutils.for_range(builder, args[2]) as loop:
+            builder.store(converted, _pointer(context, builder, item, args[1], loop.index), align=1)
+
+    return types.void(dtype, types.int64, types.int64, types.int64), generate
+
+
+def _rotate(_: Any, value: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        value, bits = args
+        return builder.or_(builder.shl(value, bits), builder.lshr(value, builder.sub(bits.type(64), bits)))
+
+    return types.uint64(types.uint64, types.int64), generate
+
+
 def _prefetch(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
         word = cgutils.int32_t
@@ -73,14 +96,7 @@ store: Callable[[type, int, int, Any], None] = intrinsic(_store)
 """``store(dtype, address, i, value)``: set item i of the array at ``address``."""
 copy: Callable[[int, int, int], None] = intrinsic(_copy)
 """``copy(target, source, size)``: C's memcpy."""
-
-
-@helper
-def fill(dtype: type, address: int, count: int, value: Any) -> None:
-    for i in range(count):
-        store(dtype, address, i, value)
-
-
-@helper
-def address_of(array: Any) -> Any:
-    return np.int64(array.ctypes.data)
+fill: Callable[[type, int, int, int], None] = intrinsic(_fill)
+"""``fill(dtype, address, count, value)``: set the first ``count`` items of the array at ``address``."""
+rotate: Callable[[Any, int], Any] = intrinsic(_rotate)
+"""``rotate(value, bits)``: a uint64, rotated left."""

@@ -4,8 +4,10 @@ A tree of n leaves is an array of 2n, with the root at 1 and key k at leaf ``n +
 recomputed from its children, so rounding never builds up, and a weight put back restores the tree exactly.
 """
 
+from typing import Any
+
 import numpy as np
-from numpy import uint64
+from numpy import int64, uint64
 from numpy.typing import NDArray
 
 from llm_data.kernels.jit import kernel
@@ -14,11 +16,17 @@ from llm_replay.kernels.memory import helper
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
+_UNIT = 2.0**-53
+
+
+def assign(tree: Floats, slots: Ints, values: Floats, minimum: bool) -> None:
+    """Set leaves, in a tree of sums or of minima."""
+    _assign(tree, slots + len(tree) // 2, values, minimum)
+
 
 @kernel
-def assign(tree: Floats, slots: Ints, values: Floats, minimum: bool) -> None:
-    """Set leaves, in a tree of sums or of minima. Neighbours share the work of updating their ancestors."""
-    nodes = slots + len(tree) // 2
+def _assign(tree: Floats, nodes: Ints, values: Floats, minimum: bool) -> None:
+    """Neighbours share the work of updating their ancestors. ``nodes`` is overwritten with those."""
     for i in range(len(nodes)):
         tree[nodes[i]] = values[i]
     count = len(nodes)
@@ -28,7 +36,7 @@ def assign(tree: Floats, slots: Ints, values: Floats, minimum: bool) -> None:
             node = nodes[i] >> 1
             if kept == 0 or nodes[kept - 1] != node:
                 left, right = tree[2 * node], tree[2 * node + 1]
-                tree[node] = min(left, right) if minimum else left + right
+                tree[node] = (left if left < right else right) if minimum else left + right
                 nodes[kept] = node
                 kept += 1
         count = kept
@@ -56,12 +64,12 @@ def find(tree: Floats, mass: float) -> int:
 
 
 @helper
-def _random(state: uint64) -> tuple[uint64, float]:
+def _random(state: uint64) -> tuple[uint64, Any]:
     """SplitMix64. Its state is one number, so a draw is easy to save, and to take back."""
     state += uint64(0x9E3779B97F4A7C15)
     bits = (state ^ (state >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
-    return state, float(np.int64((bits ^ (bits >> uint64(31))) >> uint64(11))) * 2.0**-53
+    return state, int64((bits ^ (bits >> uint64(31))) >> uint64(11)) * _UNIT
 
 
 @kernel
@@ -70,54 +78,59 @@ def draw(
     uses: NDArray[np.int32],
     rules: tuple[bool, int, int],
     rows: tuple[int, NDArray[np.int32], Ints],
-    budget: tuple[int, int, int],
+    budget: tuple[int, int],
     start: tuple[int, int],
-) -> tuple[Ints, int, int]:
-    """Draw keys until the budget or the eligible keys run out, and leave ``tree`` and ``uses`` as they were.
+    out: tuple[Ints, Floats],
+) -> tuple[int, Any, int]:
+    """Draw until ``out``, the budget or the eligible keys run out. ``tree`` and ``uses`` end as they began.
 
     Args:
         tree: the weights; if it is empty, every row has the same.
         rules: whether keys must be distinct, the most uses (0 for no limit), and the rows that one key
             stands for (0 for its group).
         rows: the oldest key, and from there on each group's rows and the running count of tokens.
-        budget: the most draws, rows and tokens (-1 for any number of tokens).
+        budget: the most rows and tokens (-1 for any number of tokens).
         start: the random state, and a key to take first if it is still eligible, or -1.
+        out: room for the keys, and for their weights.
 
     Returns:
-        The keys, the random state, and the key that was drawn but did not fit, or -1.
+        The number of keys, the random state, and the key that was drawn but did not fit, or -1.
     """
     distinct, max_uses, span = rules
     head, group_rows, tokens_before = rows
-    draws, rows_left, tokens_left = budget
-    state, key, leaves = uint64(start[0]), start[1], len(tree) // 2
-    keys, weights = [0][:0], [0.0][:0]
+    (rows_left, tokens_left), (keys, weights) = budget, out
+    state, key, leaves, count = uint64(start[0]), start[1], len(tree) >> 1, 0
     if key < head or (leaves and tree[leaves + (key & (leaves - 1))] == 0):
         key = -1
     while (
-        len(keys) < draws and rows_left and tokens_left and (tree[1] > 0 if leaves else len(group_rows) > 0)
+        count < len(keys) and rows_left and tokens_left and (tree[1] > 0 if leaves else len(group_rows) > 0)
     ):
         if key < 0:
             state, fraction = _random(state)
             if leaves:
                 key = head + ((find(tree, fraction * tree[1]) - head) & (leaves - 1))
             else:
-                key = head + int(fraction * len(group_rows))
+                key = head + int64(fraction * len(group_rows))
         size = span if span else group_rows[key - head]
-        tokens = (
-            max(1, tokens_before[key - head + size] - tokens_before[key - head]) if tokens_left > 0 else 0
-        )
-        if size > rows_left or tokens > tokens_left > 0:
+        if size > rows_left:
             break
-        rows_left, tokens_left = rows_left - size, tokens_left - tokens
-        keys.append(key)
+        if tokens_left > 0:
+            tokens = tokens_before[key - head + size] - tokens_before[key - head]
+            if tokens > tokens_left:
+                break
+            tokens_left -= tokens if tokens else 1
+        rows_left -= size
+        keys[count] = key
         if distinct or max_uses:
             slot = key & (leaves - 1)
-            weights.append(tree[leaves + slot])
+            weights[count] = tree[leaves + slot]
             uses[slot] += 1
             if distinct or uses[slot] >= max_uses:
                 _set(tree, slot, 0.0)
-        key = -1
-    for i in range(len(weights)):
-        uses[keys[i] & (leaves - 1)] -= 1
-        _set(tree, keys[i] & (leaves - 1), weights[i])
-    return np.array(keys), int(np.int64(state)), key
+        key, count = -1, count + 1
+    if distinct or max_uses:
+        for i in range(count):
+            slot = keys[i] & (leaves - 1)
+            uses[slot] -= 1
+            _set(tree, slot, weights[i])
+    return count, int64(state), key

@@ -22,6 +22,7 @@ from llm_replay.samplers.weights import Floats, Weights
 from llm_replay.storages.table import Table
 
 _NO_LIMIT = 2**62
+_FIRST_ROOM = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,18 +84,8 @@ class Drawer(Weights):
 
     def pick(self, request: Request) -> Pick:
         """Choose a batch, or raise ``NotEnoughRows``."""
-        from llm_replay.kernels.tree import draw
-
         self._apply_lag(request.version)
-        index, span = self._index, self._span
-        draws, random, held = draw(
-            self._tree,
-            self._slots["uses"],
-            (self.distinct, self._max_uses or 0, span),
-            (index.head, index.group_rows, index.tokens_before),
-            (request.draws or _NO_LIMIT, request.rows or _NO_LIMIT, request.tokens or -1),
-            (self.cursor.random, self.cursor.held),
-        )
+        draws, random, held = self._draw(request)
         if held >= 0 and not len(draws):
             self.cursor = Cursor(random)
             raise ValueError(f"The {self._unit} with key {held} does not fit a batch of {_budgets(request)}")
@@ -134,6 +125,29 @@ class Drawer(Weights):
     def _reset(self, index: Index, history: str) -> None:
         super()._reset(index, history)
         self.cursor = Cursor(self.cursor.random)
+
+    def _draw(self, request: Request) -> tuple[Ints, int, int]:
+        """The keys, and the cursor after them. A draw that fills its room is made again, with more."""
+        from llm_replay.kernels.tree import draw
+
+        index, most = self._index, request.draws or _NO_LIMIT
+        room = min(most, _FIRST_ROOM)
+        while True:
+            keys = np.empty(room, np.int64)
+            count, random, held = draw(
+                self._tree,
+                self._slots["uses"],
+                (self.distinct, self._max_uses or 0, self._span),
+                (index.head, index.group_rows, index.tokens_before),
+                (request.rows or _NO_LIMIT, request.tokens or -1),
+                (self.cursor.random, self.cursor.held),
+                (keys, np.empty(room)),
+            )
+            if count == most:
+                return keys, random, held
+            if count < room:
+                return keys[:count].copy(), random, held
+            room = min(most, 16 * room)
 
     def _expand(self, draws: Ints) -> Ints:
         return draws

@@ -204,7 +204,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 def test_offsets_past_32_bits(tmp_path):
-    from llm_replay.kernels.checksum import check
+    from llm_replay.kernels.checksum import are_intact
 
     batch = numbered(range(4))
     schema = Schema.of(batch, flatten(batch))
@@ -217,8 +217,9 @@ def test_offsets_past_32_bits(tmp_path):
         segment.spec.extent.size,
     )
     mapping = Mapping(segment.data_file, size)
-    assert check(entries, mapping.address, size, 2**33, True).all()
-    tensors = decode(schema, Records(entries, np.arange(4), entries["offset"] + mapping.address), None)
+    records = Records(entries, np.arange(4), entries["offset"] + mapping.address)
+    assert are_intact(records, 2**33, True).all()
+    tensors = decode(schema, records, None)
     assert type(batch).from_columns(tensors) == batch
     segment.data_file.unlink()
 
