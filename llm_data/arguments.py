@@ -57,13 +57,13 @@ def one_each(name: str, value: Any, like: Tensor, unit: str = "token", *, traili
     return tensor
 
 
-def as_offsets(value: Any, total: int) -> Tensor:
-    """Offsets into ``total`` values. Those on a GPU are left unread, which would wait for it."""
+def as_offsets(value: Any, values: Tensor) -> Tensor:
+    """Offsets into ``values``, on their device. With both on a GPU, no check waits for it."""
     offsets = as_tensor("offsets", value)
     if offsets.ndim != 1 or not offsets.numel() or offsets.is_floating_point():
         raise ValueError(f"offsets must be B + 1 integers; got {offsets.dtype} {list(offsets.shape)}")
-    if offsets.is_cpu:
-        bounds = offsets.tolist()  # for a batch's few rows, quicker than any tensor op
+    if offsets.is_cpu or values.is_cpu:  # the CPU kernels check no bounds
+        bounds, total = offsets.tolist(), len(values)  # for a batch's few rows, quicker than any tensor op
         if bounds[0] != 0 or bounds[-1] != total or bounds != sorted(bounds):
-            raise ValueError(f"offsets must rise from 0 to the {total} values; got {offsets.numpy()}")
-    return offsets if offsets.dtype == torch.int64 else offsets.long()
+            raise ValueError(f"offsets must rise from 0 to the {total} values; got {np.array(bounds)}")
+    return offsets.to(values.device, torch.int64)

@@ -54,7 +54,7 @@ def gae(
         episode = offsets.rows.episode_id if episode is None else episode
         segment = offsets.rows.segment if segment is None else segment
         offsets = offsets.offsets
-    offsets = as_offsets(offsets, values.numel()).to(values.device)
+    offsets = as_offsets(offsets, values)
     steps = Steps(
         offsets,
         None if mask is None else one_each("mask", mask, values).to(values.device, torch.bool),

@@ -1,5 +1,6 @@
 """What every loss returns, and how a batch's metrics follow from its micro-batches'."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -21,16 +22,21 @@ class Loss:
 
 
 def mean_metrics(losses: Iterable[Loss]) -> dict[str, float]:
-    """The loss and metrics of a batch on this rank, from the ``losses`` of its micro-batches."""
+    """The loss and metrics of a batch on this rank, from the ``losses`` of its micro-batches.
+
+    Losses of several kinds may be mixed. "loss" is their sum, and a metric's mean is over those that have it.
+    """
     parts = [part for part in list_of("losses", losses, Loss) if part.count > 0]
-    total = sum(int(part.count) for part in parts)
-    means = {"loss": sum((part.loss.item() for part in parts), 0.0)}
+    sums: defaultdict[str, float] = defaultdict(float)
+    counts: Counter[str] = Counter()
     for part in parts:
-        values = {name: value.item() for name, value in part.metrics.items()}
+        values, count = {name: value.item() for name, value in part.metrics.items()}, int(part.count)
         if "ess" in values:  # not a mean itself, but the mean squared ratio behind it is
             values["ess"] = values["ratio"] ** 2 / values["ess"]
         for name, value in values.items():
-            means[name] = means.get(name, 0.0) + value * int(part.count) / total
+            sums[name] += value * count
+            counts[name] += count
+    means = {name: total / counts[name] for name, total in sums.items()}
     if "ess" in means:
         means["ess"] = means["ratio"] ** 2 / means["ess"]
-    return means
+    return {"loss": sum((part.loss.item() for part in parts), 0.0)} | means

@@ -29,10 +29,9 @@ class Windows:
         if size < 1:
             raise ValueError(f"size must be at least 1; got {size}")
         values = as_tensor("values", values)
-        total = len(values)
-        offsets = as_offsets(offsets.offsets if isinstance(offsets, Trajectories) else offsets, total)
+        offsets = as_offsets(offsets.offsets if isinstance(offsets, Trajectories) else offsets, values)
         self._offsets: list[int] = offsets.tolist()
-        rows, offsets = len(offsets) - 1, offsets.to(values.device)
+        total, rows = len(values), len(offsets) - 1
         self._size = size
         self._starts = torch.arange(total, device=values.device) + size * row_index(offsets, total)
         spaced = values.new_full((total + size * max(rows, 1), *values.shape[1:]), fill)

@@ -75,7 +75,7 @@ def _with_row_defaults(given: Fields, mask: Tensor, offsets: Tensor) -> Fields:
 
 def flatten_rows(
     ids: Sequence[Any], mask: Sequence[Any], log_probs: Sequence[Any] | None
-) -> tuple[list[int], dict[str, Tensor]]:
+) -> tuple[list[int], Fields]:
     """Offsets and flat token fields, from one list a row."""
     _require_list("ids", ids)
     given = {"ids": ids, "mask": mask} | ({} if log_probs is None else {"log_probs": log_probs})

@@ -1,4 +1,4 @@
-"""A batch's nested tensorclasses to one flat dict and back. All that reads tensordict's insides is here."""
+"""A batch's nested tensorclasses to one flat dict and back, past tensordict's checks for speed."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar

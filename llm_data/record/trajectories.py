@@ -309,7 +309,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         """A view of each row. ``dim`` can only be 0."""
         require_row_dim(dim)
-        return tuple(self)
+        return tuple(self[row] for row in range(len(self)))
 
     def micro_batches(
         self,

@@ -96,6 +96,12 @@ def test_gae_on_a_gpu_matches_the_cpu():
     )
 
 
+@pytest.mark.gpu
+def test_offsets_on_a_gpu_are_checked_before_the_cpu_kernel_reads_them():
+    with pytest.raises(ValueError, match="offsets must rise"):
+        discounted_returns(torch.zeros(3), torch.tensor([0, 9]).cuda(), 1)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

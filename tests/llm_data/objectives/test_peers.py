@@ -179,4 +179,4 @@ def test_value_sft_and_kl_match_torchrl():
     torch.testing.assert_close(kl_estimate(values, old), distillation.k3_kl_token_estimate(old, values))
     # TorchRL's controller takes KL rewards: -coef * KL for each episode.
     theirs = AdaptiveKLController(init_kl_coef=0.1, target=6, horizon=100).update([-0.66] * 10)
-    assert AdaptiveKL(0.1, 6, 100).update(6.6, 10) == pytest.approx(float(theirs))
+    assert AdaptiveKL(0.1, 6, horizon=100).update(6.6, 10) == pytest.approx(float(theirs))

@@ -62,6 +62,15 @@ def test_micro_batches_give_the_whole_batchs_gradient_and_metrics(name, seed):
     assert parts[1] == pytest.approx(whole[1], abs=1e-5)
 
 
+def test_losses_of_two_kinds_do_not_dilute_each_others_metrics():
+    batch = episodes(0)
+    scores = near(batch, 0)
+    results = [LOSSES[name][0](scores, batch) for name in ("ppo", "value")]
+    expected = {name: value.item() for result in results for name, value in result.metrics.items()}
+    expected["loss"] = sum(result.loss.item() for result in results)
+    assert mean_metrics(results) == pytest.approx(expected)
+
+
 def test_token_losses_of_6_and_four_ones_average_2_split_or_not():
     batch = Trajectories.from_lists([[0, 6], [2, 1, 1, 1, 1]], [[0, 1], [0, 1, 1, 1, 1]])
     pieces = batch.micro_batches(5)
