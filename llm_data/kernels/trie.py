@@ -67,8 +67,11 @@ def build_trie(ids: ArrayLike, offsets: ArrayLike) -> Trie:
     """Build the trie of the rows ``ids[offsets[i]:offsets[i + 1]]``, given as arrays or CPU tensors."""
     values = np.ascontiguousarray(ids)
     edges = np.ascontiguousarray(offsets, dtype=np.int64)
-    order, shared = _sort_rows(values, edges)
-    count = len(order)
+    count = len(edges) - 1
+    order, shared = np.arange(count), np.zeros(count, np.int64)
+    spare = np.empty(count, np.int64), np.empty(count, np.int64)
+    if _sort_rows(values, edges, (order, shared), spare):
+        order, shared = spare
     leaf, bounds = np.empty(count, np.int64), np.zeros(2 * count + 1, np.int64)
     parent, depth, source, shallower, cuts = np.empty((5, 2 * count), np.int64)
     nodes = _split_nodes(edges, (order, shared), (shallower, cuts), (leaf, bounds, parent, depth, source))
@@ -77,50 +80,46 @@ def build_trie(ids: ArrayLike, offsets: ArrayLike) -> Trie:
     )
 
 
-def _sort_rows(ids: NDArray[Any], offsets: Indices) -> Sorted:
-    """Merge sort that carries each row's common prefix along, so that no shared id is compared twice."""
-    count = len(offsets) - 1
-    runs = np.arange(count), np.zeros(count, np.int64)
-    merged = np.empty(count, np.int64), np.empty(count, np.int64)
-    width = 1
-    while width < count:
-        _merge(ids, offsets, width, runs, merged)
-        runs, merged, width = merged, runs, 2 * width
-    return runs
-
-
 @kernel
-def _merge(ids: NDArray[Any], offsets: Indices, width: int, runs: Sorted, out: Sorted) -> None:
-    """Merge each pair of sorted runs of ``width`` rows."""
-    (order, shared), (merged, merged_shared) = runs, out
-    for low in range(0, len(order), 2 * width):
-        middle, high = min(low + width, len(order)), min(low + 2 * width, len(order))
-        left, right = low, middle
-        left_shared = right_shared = 0  # of each run's head with the row written last
-        for at in range(low, high):
-            if left == middle or right == high:
-                take_left = right == high
-            elif left_shared != right_shared:
-                take_left = left_shared > right_shared
-            else:
-                a = ids[offsets[order[left]] : offsets[order[left] + 1]]
-                b = ids[offsets[order[right]] : offsets[order[right] + 1]]
-                common, limit = left_shared, min(len(a), len(b))
-                while common < limit and a[common] == b[common]:
-                    common += 1
-                take_left = a[common] < b[common] if common < limit else len(a) <= len(b)
-                if take_left:
-                    right_shared = common
+def _sort_rows(ids: NDArray[Any], offsets: Indices, rows: Sorted, spare: Sorted) -> bool:
+    """Merge sort that carries each row's common prefix along, so that no shared id is compared twice.
+
+    Each round merges from one pair of arrays into the other. Returns whether the result is in ``spare``.
+    """
+    count, width, in_spare = len(offsets) - 1, 1, False
+    while width < count:
+        order, shared = spare if in_spare else rows
+        merged, merged_shared = rows if in_spare else spare
+        for low in range(0, count, 2 * width):
+            middle, high = min(low + width, count), min(low + 2 * width, count)
+            left, right = low, middle
+            left_shared = right_shared = 0  # of each run's head with the row written last
+            for at in range(low, high):
+                if left == middle or right == high:
+                    take_left = right == high
+                elif left_shared != right_shared:
+                    take_left = left_shared > right_shared
                 else:
-                    left_shared = common
-            if take_left:
-                merged[at], merged_shared[at] = order[left], left_shared
-                left += 1
-                left_shared = shared[left] if left < middle else 0
-            else:
-                merged[at], merged_shared[at] = order[right], right_shared
-                right += 1
-                right_shared = shared[right] if right < high else 0
+                    a = ids[offsets[order[left]] : offsets[order[left] + 1]]
+                    b = ids[offsets[order[right]] : offsets[order[right] + 1]]
+                    common, limit = left_shared, min(len(a), len(b))
+                    while common < limit and a[common] == b[common]:
+                        common += 1
+                    take_left = a[common] < b[common] if common < limit else len(a) <= len(b)
+                    if take_left:
+                        right_shared = common
+                    else:
+                        left_shared = common
+                if take_left:
+                    merged[at], merged_shared[at] = order[left], left_shared
+                    left += 1
+                    left_shared = shared[left] if left < middle else 0
+                else:
+                    merged[at], merged_shared[at] = order[right], right_shared
+                    right += 1
+                    right_shared = shared[right] if right < high else 0
+        width, in_spare = 2 * width, not in_spare
+    return in_spare
 
 
 @kernel
