@@ -42,7 +42,7 @@ def tokenize_chats(
     with rewards 1 and 0.
 
     Args:
-        chats: chats from ``read_chats``, lists of messages, or dicts of "messages", "tools" and other columns.
+        chats: from ``read_chats``, or lists of messages, or dicts of "messages", "tools" and other columns.
         tokenizer: a transformers tokenizer with a chat template.
         tools: for the chats that bring none of their own.
         template_options: variables for the template, or a ``chat_template``.

@@ -1,7 +1,7 @@
 """Rows for a ``DataLoader`` and the transformers ``Trainer``."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,9 @@ class TrajectoryDataset(Dataset[Trajectories]):
 
     def __len__(self) -> int:
         return len(self._source)
+
+    def __iter__(self) -> Iterator[Trajectories]:
+        return (self[row] for row in range(len(self)))
 
     def __getitem__(self, index: int) -> Trajectories:
         return self.__getitems__([range(len(self))[index]])
