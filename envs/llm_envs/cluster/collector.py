@@ -17,21 +17,12 @@ from llm_envs.threads.loop import run
 class RayCollector(BaseCollector):
     """Gives the batches that ``Collector`` would, from workers on a Ray cluster.
 
-    A lost worker is replaced, and its groups are played again with the same seeds.
+    A lost worker is replaced, and its groups are played again with the same seeds. The keywords from
+    ``group_size`` to ``device`` mean what they do for ``Collector``.
 
     Args:
         env: the environment, of which each worker gets a copy.
         policies: one function for each worker, which builds that worker's policy: ``[make_policy] * 8``.
-        group_size: episodes of each prompt.
-        groups_per_batch: groups in a batch. The last batch of a finite run may have fewer.
-        seed: decides the order of the prompts and every sample's random stream.
-        max_lag: by how many weight updates a batch's oldest token may trail when it is handed over. With 0,
-            nothing runs between batches. With more, the collector runs that many batches ahead.
-        epochs: passes over the prompts. With None, the run has no end.
-        shuffle: whether each pass has an order of its own, or the environment's.
-        keep: given a scored group, says whether to hand it over. The next prompt takes a dropped one's place.
-        max_drops: after this many groups in a row are dropped, the collector raises an error.
-        device: where batches are handed over. By default they stay on the CPU.
         actor_options: Ray's options for each worker, such as ``{"num_gpus": 1}``. By default, one CPU.
         retries: how often one group is played again, or one worker started again, before giving up.
         start_timeout: the most seconds for a worker to find room on the cluster and build its policy.
