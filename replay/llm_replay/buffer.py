@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from llm_data.arguments import require_type
 from llm_data.record.trajectories import Trajectories
 from llm_data.timing import stage
 from llm_replay.arguments import keyed_priorities, positions_of, whole_number
@@ -67,6 +68,7 @@ class ReplayBuffer:
             raise TypeError(
                 f"ReplayBuffer takes a storage and then a sampler, not {storage!r} and {sampler!r}"
             )
+        require_type("limiter", limiter, RateLimiter | None, "a RateLimiter")
         if limiter and storage.max_size and limiter.min_size > storage.max_size:
             raise ValueError(
                 f"The limiter's min_size of {limiter.min_size} can never be reached in {storage}"

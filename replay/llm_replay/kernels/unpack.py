@@ -13,7 +13,7 @@ from llm_replay.kernels.memory import copy, fill, helper, load, prefetch, store
 
 Ints = NDArray[np.int64]
 
-_WARM_BYTES = 4096
+_WARM_BYTES = 1024
 """Past this much of a span, the processor's own prefetcher has caught on."""
 
 

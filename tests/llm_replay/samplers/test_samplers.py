@@ -245,6 +245,7 @@ def test_seeds():
         (lambda buffer: SliceSampler(None), "steps must be"),
         (lambda buffer: PrioritizedSampler(alpha=-1), "alpha must be"),
         (lambda buffer: ReplayBuffer(LazyTensorStorage(1), GroupSampler), "takes a storage"),
+        (lambda buffer: ReplayBuffer(LazyTensorStorage(1), limiter=2), "limiter must be"),
         (lambda buffer: buffer[0.5], "integers"),
     ],
 )
