@@ -71,7 +71,10 @@ if [[ ! -e $stamp ]]; then
     install_vllm
     patch_vllm
     compile_kernels
+    # The tests import vLLM in many new processes, so keep the bytecode of what it loads.
+    (cd "$venv" && VLLM_TARGET_DEVICE=cpu PYTHONDONTWRITEBYTECODE= bin/python -c \
+        "import vllm.entrypoints.cli.serve, vllm.model_executor.models.llama, vllm.v1.worker.cpu_worker")
     touch "$stamp"
 fi
 
-install --editable "$project[transformers]" "torch==$TORCH" hypothesis peft psutil pytest
+install --editable "$project[transformers,ray]" "torch==$TORCH" hypothesis peft psutil pytest

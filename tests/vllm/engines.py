@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import urllib.request
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 
@@ -36,6 +37,12 @@ FORKSERVER.set_forkserver_preload(
         "vllm.v1.worker.cpu_worker",
     ]
 )
+
+
+def in_new_process(function, *args):
+    """For code that makes an ``LLM``: freeing one ends the process groups of any other in its process."""
+    with ProcessPoolExecutor(1, FORKSERVER) as pool:
+        return pool.submit(function, *args).result()
 
 
 def _serve(argv):
