@@ -351,7 +351,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
 
         def move(key: str, values: Tensor) -> Tensor:
-            cast = dtype if is_castable(tuple(key.split(".")), values) else None
+            cast = dtype if ".extra." in key and values.is_floating_point() else None
             return values.to(device, cast, non_blocking)
 
         return self._map(move)
