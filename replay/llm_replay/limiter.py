@@ -38,7 +38,8 @@ class Pace:
 
     def __init__(self, limiter: RateLimiter, head: int, state: list[Any] | None = None) -> None:
         self.limiter = limiter
-        self._first_key, self._drawn, self._ahead = state or (head, 0, 0.0)
+        counts = state or [head, 0, 0]
+        self._first_key, self._drawn, self._ahead = int(counts[0]), int(counts[1]), float(counts[2])
 
     def may_write(self) -> bool:
         return self.limiter.max_ahead is None or self._ahead < self.limiter.max_ahead

@@ -130,14 +130,14 @@ def _open_segment(found: Inspection, spec: SegmentSpec) -> tuple[NDArray[Any], M
 def _check_rows(
     found: Inspection, spec: SegmentSpec, entries: NDArray[Any], mapping: Mapping, size: int
 ) -> None:
-    from llm_replay.kernels.checksum import are_intact
+    from llm_replay.kernels.checksum import check
 
     assert found.schema is not None
     offsets, intact = entries["offset"], np.zeros(len(entries), np.bool_)
     # The entries may be damaged too, and point outside the file.
     inside = np.flatnonzero((offsets >= 0) & (offsets <= size - entries["size"].astype(np.int64)))
     records = Records(entries, inside, offsets[inside] + mapping.address)
-    intact[inside] = are_intact(records, spec.first_key, found.schema.has_tokens)
+    check(records, spec.first_key, found.schema.has_tokens, intact)
     keys = spec.first_key + np.arange(len(entries))
     live = keys >= (found.manifest.commit.head if found.manifest else 0)
     if found.survivors:  # Without a manifest, a killed write's leftovers can repeat keys.

@@ -42,27 +42,20 @@ class StoreReader(Shelf):
         raise PermissionError(f"{self.folder} was opened with readonly=True")
 
     def read(self, keys: Ints, names: Collection[Name] | None = None) -> Tensors:
+        from llm_replay.kernels.checksum import check
+
         assert self.schema is not None
         self.check_files()
-        records = self.index.records(keys)
-        checked = self.index.checked[records.places]
-        if not checked.all():
-            self._check_rows(keys[~checked], self.schema.has_tokens)
+        index, records = self.index, self.index.records(keys)
+        check(records, index.head, self.schema.has_tokens, index.checked)
+        if not (intact := index.checked[records.places]).all():
+            key = keys[intact.argmin()]
+            segment = next(segment for segment, _ in self.segments.values() if key < segment.stop_key)
+            raise damaged(segment.data_file, f"the row with key {key} does not match its checksum")
         return decode(self.schema, records, names)
 
     def close(self) -> None:
         self._forget()
-
-    def _check_rows(self, keys: Ints, has_tokens: bool) -> None:
-        from llm_replay.kernels.checksum import are_intact
-
-        records = self.index.records(keys)
-        intact = are_intact(records, self.index.head, has_tokens)
-        if not intact.all():
-            key = keys[intact.argmin()]
-            segment = next(segment for segment, _ in self.segments.values() if key < segment.stop_key)
-            raise damaged(segment.data_file, f"the row with key {key} does not match its checksum")
-        self.index.checked[records.places] = True
 
     def _catch_up(self, manifest: Manifest) -> None:
         while True:

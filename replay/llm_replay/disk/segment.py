@@ -50,13 +50,13 @@ class Segment:
 
     def append(self, chunk: Chunk, has_tokens: bool, durable: bool) -> None:
         """Write the chunk. Its entries get their checksums, and offsets from the start of the file."""
-        from llm_replay.kernels.checksum import checksums
+        from llm_replay.kernels.checksum import seal
 
         rows, size, _ = self.spec.extent
         addresses = chunk.entries["offset"] + chunk.data.ctypes.data
         records = Records(chunk.entries, np.arange(len(addresses)), addresses)
         chunk.entries["offset"] += size
-        chunk.entries["checksum"] = checksums(records, self.stop_key, has_tokens)
+        seal(records, self.stop_key, has_tokens)
         files.write_at(self.data_file, chunk.data, size, durable)
         files.write_at(self.index_file, chunk.entries.view(np.uint8), rows * ENTRY_SIZE, durable)
         self.advance(chunk.entries, size + len(chunk.data))

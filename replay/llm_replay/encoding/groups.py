@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llm_data.record import grouping
 from llm_data.record.trajectories import Trajectories
 from llm_replay.encoding.encode import Chunk, checked_bounds, encode
 from llm_replay.encoding.layout import REWARDS_DIFFER, STARTS_GROUP
@@ -33,9 +32,16 @@ def encode_groups(schema: Schema, tensors: Tensors, rows: int) -> tuple[Chunk, I
 
 
 def _leaders(tensors: Tensors) -> Ints:
-    """For each row, the first row of its group. With no group id, an episode is a group of its own."""
-    group, episode = tensors["rows.group_id"], tensors["rows.episode_id"]
-    return grouping.leaders(torch.where(group >= 0, group, -2 - episode)).numpy()  # -1 stays unknown
+    """For each row, the first row of its group. With no group id, an episode is a group of its own.
+
+    The record's ``leaders`` works on any device, and takes twice as long.
+    """
+    group, episode = tensors["rows.group_id"].numpy(), tensors["rows.episode_id"].numpy()
+    leaders, known = np.arange(len(group)), np.flatnonzero((group >= 0) | (episode >= 0))
+    labels = np.where(group >= 0, group, ~episode)[known]
+    _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
+    leaders[known] = known[first[inverse]]
+    return leaders
 
 
 def mark_groups(entries: NDArray[Any], starts: Ints, rewards: NDArray[np.float32]) -> None:

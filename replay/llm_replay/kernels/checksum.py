@@ -20,6 +20,7 @@ from llm_replay.encoding.layout import (
 from llm_replay.kernels.memory import helper, load, rotate
 
 Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 ZERO = uint64(0)
 P1 = uint64(0x9E3779B185EBCA87)
@@ -39,9 +40,10 @@ def _xxh64(address: int, size: int, seed: uint64) -> Any:
     digest = seed + P5
     if size >= 32:
         a, b, c, d = seed + P1 + P2, seed + P2, seed, seed - P1
-        for stripe in range(address, address + size - 31, 32):
-            a, b = _mix(a, load(uint64, stripe, 0)), _mix(b, load(uint64, stripe, 1))
-            c, d = _mix(c, load(uint64, stripe, 2)), _mix(d, load(uint64, stripe, 3))
+        for stripe in range(size >> 5):
+            word = 4 * stripe
+            a, b = _mix(a, load(uint64, address, word)), _mix(b, load(uint64, address, word + 1))
+            c, d = _mix(c, load(uint64, address, word + 2)), _mix(d, load(uint64, address, word + 3))
         digest = rotate(a, 1) + rotate(b, 7) + rotate(c, 12) + rotate(d, 18)
         for lane in (a, b, c, d):
             digest = (digest ^ _mix(ZERO, lane)) * P1 + P4
@@ -84,19 +86,22 @@ def _is_well_formed(record: int, offset: int, size: int, tokens: int) -> bool:
 
 
 @kernel
-def _compute(
-    entries: NDArray[Any], places: Ints, records: Ints, first_key: int, has_tokens: bool, out: NDArray[uint64]
+def _visit(
+    entries: NDArray[Any], places: Ints, records: Ints, how: tuple[int, bool, bool], intact: Flags
 ) -> None:
+    """Sealing and checking are one kernel, with one call of the hash, so that it is compiled once."""
+    first_key, has_tokens, seals = how
     for row in range(len(places)):
-        entry, record = entries[places[row]], records[row]
-        if has_tokens and not _is_well_formed(record, entry.offset, entry.size, entry.tokens):
-            out[row] = ~entry.checksum
+        place, record = places[row], records[row]
+        entry = entries[place]
+        if intact[place] or (
+            has_tokens and not _is_well_formed(record, entry.offset, entry.size, entry.tokens)
+        ):
             continue
-        # The chain is the entry, the record, and each piece. One call serves them all, to be compiled once.
-        digest = uint64(first_key + places[row])
+        digest = uint64(first_key + place)
         for link in range(-2, load(uint32, record, PIECES) if has_tokens else 0):
-            if link == -2:
-                start = int64(entries.ctypes.data) + places[row] * ENTRY_SIZE + ENTRY_CHECKED
+            if link == -2:  # The chain is the entry, the record, and then each piece.
+                start = int64(entries.ctypes.data) + place * ENTRY_SIZE + ENTRY_CHECKED
                 size: Any = ENTRY_SIZE - ENTRY_CHECKED
             elif link == -1:
                 start, size = record, int64(entry.size)
@@ -104,22 +109,19 @@ def _compute(
                 start = record - load(uint32, record + HEADER_SIZE, 2 * link)
                 size = load(uint32, record + HEADER_SIZE, 2 * link + 1) * load(uint8, record, WIDTH)
             digest = _xxh64(start, size, digest)
-        out[row] = digest
+        if seals:
+            entry.checksum = digest
+        intact[place] = digest == entry.checksum
 
 
-def checksums(records: Records, first_key: int, has_tokens: bool) -> NDArray[uint64]:
-    """What the rows' checksums should be. A row that is unsafe to decode gets one that its entry lacks.
+def seal(records: Records, first_key: int, has_tokens: bool) -> None:
+    """Fill in the entries' checksums. ``first_key`` is the key of the first entry."""
+    _visit(*records, (first_key, has_tokens, True), np.zeros(len(records.entries), np.bool_))
 
-    ``first_key`` is the key of ``records.entries[0]``.
+
+def check(records: Records, first_key: int, has_tokens: bool, intact: Flags) -> None:
+    """Mark in ``intact``, which has a flag an entry, the rows that match their checksums.
+
+    Rows that are marked already are skipped. Each record must lie in mapped memory, by its entry's size.
     """
-    out = np.empty(len(records.places), uint64)
-    _compute(*records, first_key, has_tokens, out)
-    return out
-
-
-def are_intact(records: Records, first_key: int, has_tokens: bool) -> NDArray[np.bool_]:
-    """Which rows match their checksums. Each record must lie in mapped memory, by its entry's size."""
-    intact: NDArray[np.bool_] = (
-        checksums(records, first_key, has_tokens) == records.entries["checksum"][records.places]
-    )
-    return intact
+    _visit(*records, (first_key, has_tokens, False), intact)

@@ -79,7 +79,7 @@ def draw(
     rules: tuple[bool, int, int],
     rows: tuple[int, NDArray[np.int32], Ints],
     budget: tuple[int, int],
-    start: tuple[int, int],
+    start: tuple[int, Any],
     out: tuple[Ints, Floats],
 ) -> tuple[int, Any, int]:
     """Draw until ``out``, the budget or the eligible keys run out. ``tree`` and ``uses`` end as they began.

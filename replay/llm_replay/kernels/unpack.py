@@ -106,7 +106,7 @@ def unpack(
     has_tokens = len(targets) > len(plan)
     for row in range(len(places)):
         if row + 2 < len(places):
-            record, size = records[row + 2], int64(entries[places[row + 2]].size)
+            record, size = records[row + 2], entries[places[row + 2]].size
             _warm(record, size)
             prefetch(record + size - 1)
         if row + 1 < len(places) and has_tokens:

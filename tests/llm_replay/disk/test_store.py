@@ -204,7 +204,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 def test_offsets_past_32_bits(tmp_path):
-    from llm_replay.kernels.checksum import are_intact
+    from llm_replay.kernels.checksum import check
 
     batch = numbered(range(4))
     schema = Schema.of(batch, flatten(batch))
@@ -218,7 +218,8 @@ def test_offsets_past_32_bits(tmp_path):
     )
     mapping = Mapping(segment.data_file, size)
     records = Records(entries, np.arange(4), entries["offset"] + mapping.address)
-    assert are_intact(records, 2**33, True).all()
+    check(records, 2**33, True, intact := np.zeros(4, np.bool_))
+    assert intact.all()
     tensors = decode(schema, records, None)
     assert type(batch).from_columns(tensors) == batch
     segment.data_file.unlink()
