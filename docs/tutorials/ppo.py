@@ -17,7 +17,7 @@ from llm_envs import ChatEnv, Collector, Sampling, TransformersPolicy, evaluate,
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
-parser.add_argument("--steps", type=int, default=10)
+parser.add_argument("--steps", type=int, default=6)
 parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 args = parser.parse_args()
 
@@ -85,7 +85,7 @@ value_head = new_head()
 def add_advantages(batch):
     judged = score(reference, batch, hidden=True)
     batch.rows.reward = reward_head(judged.last_hidden)
-    rewards = token_rewards(batch) + kl_rewards(batch, 0.05, ref_log_probs=judged.log_probs)
+    rewards = token_rewards(batch) + kl_rewards(batch, 0.3, ref_log_probs=judged.log_probs)
     values = value_head(score(model, batch, hidden=True).hidden)
     advantages, returns = gae(rewards, values, batch, gamma=1.0, lam=0.95)
     batch.tokens.extra.update(
@@ -125,8 +125,8 @@ with Collector(env, policy, group_size=4, groups_per_batch=5, seed=1, device=arg
 # ## Ask the rater again
 #
 # A policy can please a reward model in ways that the rater would not like, so the rater has the last word.
-# Read the replies too. This rater never checks the topic, and the policy drifts towards a few stock
-# questions. The remedies are better preferences and a larger KL coefficient.
+# Read the replies too. This rater never checks the topic, so only the KL penalty holds the policy to it,
+# and only in part. With a smaller coefficient and more steps, it settles on a few stock questions.
 
 after = evaluate(held_out, policy, group_size=8)
 for row in after[::8]:

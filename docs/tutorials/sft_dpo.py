@@ -81,9 +81,9 @@ def train(objective, lr):
 
 
 @torch.no_grad()
-def measure(objective):
+def measure(title, objective):
     metrics = mean_metrics(list(objective(test_pairs)))
-    print(f"held-out {objective.__name__}:", ", ".join(f"{name} {v:.2f}" for name, v in metrics.items()))
+    print(f"held out, {title}:", ", ".join(f"{name} {v:.2f}" for name, v in metrics.items()))
     return metrics
 
 
@@ -98,9 +98,9 @@ def sft(pairs):
         yield sft_loss(score(model, micro), micro)
 
 
-before_sft = measure(sft)
+before_sft = measure("before SFT", sft)
 train(sft, lr=5e-5)
-after_sft = measure(sft)
+after_sft = measure("after SFT", sft)
 
 # ## DPO
 #
@@ -117,8 +117,8 @@ def dpo(pairs):
 
 
 train(dpo, lr=2e-5)
-after_dpo = measure(dpo)
-measure(sft)
+after_dpo = measure("after DPO", dpo)
+measure("chosen replies after DPO", sft)
 
 # The saved folder can be the `--model` of another tutorial, such as [GRPO](grpo.py).
 

@@ -47,6 +47,8 @@ Tools: {{ tools | map(attribute="function.name") | join(", ") }}<|im_end|>
 #
 # A [tool](../environments.md#tools) is a function with type hints and a docstring. An item is on a shelf, and
 # only the shelf has a count. If a call is malformed or raises, the model is shown the error and goes on.
+# `append_only` keeps an episode in [one row](../chat.md#when-an-episode-takes-several-rows), even if the
+# model spaces a call otherwise than the template would.
 
 ITEMS = (
     "pens cups nails hats books keys bags socks lamps forks maps coins bells ropes boxes plates rings toys"
@@ -79,9 +81,8 @@ def correct(messages, info):
 
 
 tasks = [{"messages": f"How many {item}?", "answer": f"{count(find(item))} {item}."} for item in SHELVES]
-env, held_out = (
-    ChatEnv(part, correct, tools=[find, count], limits=Limits(turns=3)) for part in (tasks[:12], tasks[12:])
-)
+options = {"tools": [find, count], "limits": Limits(turns=3), "append_only": True}
+env, held_out = ChatEnv(tasks[:12], correct, **options), ChatEnv(tasks[12:], correct, **options)
 policy = TransformersPolicy(model, tokenizer, Sampling(max_new_tokens=32, temperature=0.7))
 
 # ## Warm up on demonstrations
@@ -118,6 +119,7 @@ for _ in range(args.sft_steps):
     chats = [demonstration(item, careful) for careful in (True, False)]
     update(optimizer, sft_loss, tokenize_chats(chats, tokenizer, tools=[find, count]))
 before = evaluate(held_out, policy, group_size=4)
+print(f"held-out reward after the warm-up: {before.rows.reward.nanmean():.2f}")
 
 # ## Train on whole episodes
 #
@@ -148,4 +150,4 @@ for is_trained, ids in zip(trained, row.tokens.ids.split(lengths.tolist()), stri
 with torch.no_grad():
     gap = (score(model, after).log_probs - after.tokens.log_probs).abs().max()
 print(f"\nlargest gap between trainer and sampler: {gap:.0e}")
-print(f"held-out reward: {before.rows.reward.nanmean():.2f} -> {after.rows.reward.nanmean():.2f}")
+print(f"held-out reward after GRPO: {after.rows.reward.nanmean():.2f}")

@@ -47,7 +47,7 @@ def test_grpo_trains_on_policy_against_a_fixed_reference(small, tiny_folder):
 def returns_by_hand(run, row):
     """GAE(1, 0.95) on plain forwards of one row: the KL on each token, and the reward on the last."""
     ids, mask = row.tokens.ids[None], row.tokens.mask
-    rewards = -0.05 * (row.tokens.log_probs - plain_scores(run.reference, row)[0])[mask]
+    rewards = -0.3 * (row.tokens.log_probs - plain_scores(run.reference, row)[0])[mask]
     rewards[-1] += run.reward_head(run.reference.model(ids).last_hidden_state[:, -1])[0]
     values = run.value_head(run.model.model(ids).last_hidden_state[0, :-1])[mask[1:]]
     advantage, next_value, returns = 0, 0, []
