@@ -12,7 +12,8 @@ from llm_data.auditing.gaps import model_log_probs
 from llm_data.auditing.markers import read_markers
 from llm_data.auditing.mismatch import explain_gaps
 from llm_data.auditing.report import AuditReport
-from llm_data.auditing.sheet import Array, Sheet
+from llm_data.auditing.sheet import Sheet
+from llm_data.kernels.arrays import Array
 from llm_data.record.trajectories import Trajectories
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from llm_data.auditing.fitting import Logits, probe
-from llm_data.auditing.sheet import Array, Sheet
+from llm_data.auditing.sheet import Sheet
+from llm_data.kernels.arrays import Array
 from llm_data.scoring.scores import score
 
 EXACT = 1e-3  # float32 implementations agree to this

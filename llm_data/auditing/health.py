@@ -7,7 +7,8 @@ import numpy as np
 import xxhash
 
 from llm_data.auditing.recorded import IMPOSSIBLE
-from llm_data.auditing.sheet import Array, Sheet
+from llm_data.auditing.sheet import Sheet
+from llm_data.kernels.arrays import Array
 from llm_data.record.fields import CUT_SHORT
 
 UNREPEATABLE = 25.0  # nats: a repeat this unlikely does not come about by chance

@@ -3,7 +3,8 @@
 import numpy as np
 
 from llm_data.auditing.markers import Markers
-from llm_data.auditing.sheet import Array, Sheet
+from llm_data.auditing.sheet import Sheet
+from llm_data.kernels.arrays import Array
 from llm_data.kernels.ragged import row_index
 from llm_data.record.fields import CUT_SHORT, Finish, Role
 

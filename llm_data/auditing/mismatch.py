@@ -14,7 +14,8 @@ import torch
 
 from llm_data.auditing.fitting import Logits, Setting, fit, predict
 from llm_data.auditing.gaps import EXACT, Gaps, probe_rows, with_noise
-from llm_data.auditing.sheet import Array, Sheet
+from llm_data.auditing.sheet import Sheet
+from llm_data.kernels.arrays import Array
 
 _FITTED_TOKENS = 640
 

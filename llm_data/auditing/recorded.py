@@ -4,7 +4,8 @@ from itertools import compress
 
 import numpy as np
 
-from llm_data.auditing.sheet import Array, Sheet
+from llm_data.auditing.sheet import Sheet
+from llm_data.kernels.arrays import Array
 from llm_data.record.fields import Role
 
 ROUNDING = 1e-4  # how far above 0 arithmetic can leave a log-prob

@@ -1,18 +1,15 @@
 """A batch as NumPy arrays for the checks to read, and the findings that they write."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llm_data.auditing.faults import REMEDIES
 from llm_data.auditing.report import Finding
+from llm_data.kernels.arrays import Array
 from llm_data.record.grouping import drawn_episodes, leaders
 from llm_data.record.parts import renormalised
 from llm_data.record.trajectories import Trajectories
-
-Array = NDArray[Any]
 
 
 class Sheet:

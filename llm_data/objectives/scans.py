@@ -8,17 +8,15 @@ After the last, the value is the episode's bootstrap and the advantage is 0.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from llm_data.kernels.arrays import Array
 from llm_data.kernels.jit import kernel
 from llm_data.kernels.ragged import offsets_of, row_index
-
-Array = NDArray[Any]
 
 
 class Steps(NamedTuple):

@@ -1,14 +1,12 @@
 """The checks on a batch that comes from outside. Each error names the field and the row."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Array
 from llm_data.record.fields import DTYPES, FIELDS, OFFSETS, RAGGED, Columns, Finish, Role
 
-Array = NDArray[Any]
 Rule = tuple[Callable[[Array], Array], str]
 
 _FINITE: Rule = (np.isinf, "must be finite, or NaN for absent")

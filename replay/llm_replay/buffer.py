@@ -12,10 +12,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from llm_data.arguments import require_type
+from llm_data.kernels.arrays import Ints
 from llm_data.record.trajectories import Trajectories
 from llm_data.timing import stage
 from llm_replay.arguments import keyed_priorities, positions_of, whole_number
-from llm_replay.encoding.index import Ints
 from llm_replay.encoding.schema import Batch
 from llm_replay.errors import NO_COPIES, Closed, NotEnoughRows
 from llm_replay.exchange import Exchange, deadline_after

@@ -5,9 +5,9 @@ import math
 import time
 from pathlib import Path
 
+from llm_data.kernels.arrays import Ints
 from llm_data.timing import stage, waiting
 from llm_replay.disk import checkpoint
-from llm_replay.encoding.index import Ints
 from llm_replay.encoding.schema import Batch
 from llm_replay.errors import NotEnoughRows
 from llm_replay.limiter import Pace, RateLimiter

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Ints
 from llm_replay.disk.checkpoint import read_state
 from llm_replay.disk.files import Mapping
 from llm_replay.disk.manifest import (
@@ -29,8 +30,6 @@ from llm_replay.encoding.layout import ENTRY, ENTRY_SIZE, STARTS_GROUP
 from llm_replay.encoding.schema import Schema
 from llm_replay.encoding.shelf import cut_blocks
 from llm_replay.errors import DamagedStore
-
-Ints = NDArray[np.int64]
 
 
 class _Survivors(NamedTuple):

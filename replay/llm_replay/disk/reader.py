@@ -4,12 +4,13 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
+from llm_data.kernels.arrays import Ints
 from llm_replay.disk.files import Mapping
 from llm_replay.disk.manifest import Manifest, SegmentSpec, read_manifest
 from llm_replay.disk.segment import Segment
 from llm_replay.encoding.decode import decode
 from llm_replay.encoding.encode import Chunk
-from llm_replay.encoding.index import Index, Ints
+from llm_replay.encoding.index import Index
 from llm_replay.encoding.schema import Name, Schema, Tensors
 from llm_replay.encoding.shelf import Shelf
 from llm_replay.errors import damaged

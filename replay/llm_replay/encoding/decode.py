@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Ints
 from llm_replay.encoding.schema import BOUNDS, Name, Schema, Tensors
-
-Ints = NDArray[np.int64]
 
 _NUMPY_TYPES = {
     getattr(torch, name): np.dtype(name)

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Ints
 from llm_data.kernels.trie import build_trie
 from llm_replay.encoding import layout
 from llm_replay.encoding.layout import ENTRY, PER_INFO_BYTE, PER_ROW, PER_TOKEN, PER_TURN
 from llm_replay.encoding.schema import BOUNDS, Schema, Tensors
-
-Ints = NDArray[np.int64]
 
 
 class Chunk(NamedTuple):

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Ints
 from llm_replay.encoding.encode import Chunk, encode
-from llm_replay.encoding.index import Index, Ints
+from llm_replay.encoding.index import Index
 from llm_replay.encoding.schema import Name, Schema, Tensors
 from llm_replay.errors import NO_COPIES
 

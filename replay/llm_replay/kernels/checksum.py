@@ -6,6 +6,7 @@ import numpy as np
 from numpy import int64, uint8, uint32, uint64
 from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Ints
 from llm_data.kernels.jit import kernel
 from llm_replay.encoding.decode import Records
 from llm_replay.encoding.layout import (
@@ -19,7 +20,6 @@ from llm_replay.encoding.layout import (
 )
 from llm_replay.kernels.memory import helper, load, rotate
 
-Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
 ZERO = uint64(0)

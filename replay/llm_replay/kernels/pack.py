@@ -3,16 +3,14 @@
 ``bounds[axis]`` are the rows' offsets along that axis, and ``cursors`` the address at which each is written.
 """
 
-import numpy as np
 from numpy import int32, int64, uint8, uint16, uint32
-from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Ints
 from llm_data.kernels.jit import kernel
 from llm_replay.encoding import layout
 from llm_replay.encoding.layout import HEADER_SIZE, NAN_BITS, RUN_FLAG_BITS, RUN_LOG_PROBS, RUN_MASK
 from llm_replay.kernels.memory import copy, helper, load, store
 
-Ints = NDArray[np.int64]
 Nodes = tuple[Ints, Ints, Ints]
 """A trie's leaf, bounds and parent."""
 Fields = tuple[int, int, int]

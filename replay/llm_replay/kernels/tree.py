@@ -10,11 +10,9 @@ import numpy as np
 from numpy import int64, uint64
 from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Floats, Ints
 from llm_data.kernels.jit import kernel
 from llm_replay.kernels.memory import helper
-
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
 
 _UNIT = 2.0**-53
 

@@ -2,16 +2,14 @@
 
 from typing import Any
 
-import numpy as np
 from numpy import int32, int64, uint8, uint16, uint32, uint64
 from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Ints
 from llm_data.kernels.jit import kernel
 from llm_replay.encoding import layout
 from llm_replay.encoding.layout import HEADER_SIZE, NAN_BITS, RUN_FLAG_BITS, RUN_LOG_PROBS, RUN_MASK
 from llm_replay.kernels.memory import copy, fill, helper, load, prefetch, store
-
-Ints = NDArray[np.int64]
 
 _WARM_BYTES = 1024
 """Past this much of a span, the processor's own prefetcher has caught on."""

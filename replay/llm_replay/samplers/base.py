@@ -12,13 +12,14 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Floats, Ints
 from llm_replay.arguments import check_fields
 from llm_replay.disk.checkpoint import State
-from llm_replay.encoding.index import Index, Ints
+from llm_replay.encoding.index import Index
 from llm_replay.encoding.schema import Batch, Schema
 from llm_replay.encoding.shelf import Shelf
 from llm_replay.errors import NotEnoughRows
-from llm_replay.samplers.weights import Floats, Weights
+from llm_replay.samplers.weights import Weights
 from llm_replay.storages.table import Table
 
 _NO_LIMIT = 2**62

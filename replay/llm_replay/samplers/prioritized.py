@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Floats, Ints
 from llm_replay.disk.checkpoint import State
-from llm_replay.encoding.index import Ints
 from llm_replay.encoding.shelf import Shelf
 from llm_replay.samplers.base import Drawer, Pick, Sampler
-from llm_replay.samplers.weights import Floats
 
 _MAX_WEIGHT = 1e280
 """Far enough below the largest float that no sum of weights overflows."""

@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 import torch
 
+from llm_data.kernels.arrays import Ints
 from llm_data.kernels.ragged import gather_spans, offsets_of, positions, row_index
 from llm_data.record.fields import RAGGED
 from llm_data.record.trajectories import Trajectories
 from llm_replay.arguments import check_fields
-from llm_replay.encoding.index import Ints
 from llm_replay.encoding.layout import HAS_POLICY_TOKENS
 from llm_replay.encoding.schema import Batch, Schema
 from llm_replay.encoding.shelf import Shelf

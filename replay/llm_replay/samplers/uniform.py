@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from llm_replay.encoding.index import Ints
+from llm_data.kernels.arrays import Ints
 from llm_replay.encoding.layout import REWARDS_DIFFER, STARTS_GROUP
 from llm_replay.encoding.shelf import Shelf
 from llm_replay.samplers.base import Drawer, Request, Sampler

@@ -5,10 +5,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_replay.encoding.index import Index, Ints
+from llm_data.kernels.arrays import Floats, Ints
+from llm_replay.encoding.index import Index
 from llm_replay.encoding.shelf import Shelf
-
-Floats = NDArray[np.float64]
 
 _NO_FLOOR = -(2**31)
 

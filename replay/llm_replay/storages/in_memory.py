@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llm_data.kernels.arrays import Ints
 from llm_replay.disk.reader import StoreReader
 from llm_replay.encoding.decode import decode
 from llm_replay.encoding.device import decode_on_device
 from llm_replay.encoding.encode import Chunk
-from llm_replay.encoding.index import Ints
 from llm_replay.encoding.schema import Name, Schema, Tensors
 from llm_replay.encoding.shelf import Shelf
 from llm_replay.storages.base import Storage

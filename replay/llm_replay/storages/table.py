@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from llm_data.kernels.arrays import Ints
 from llm_data.record.trajectories import Trajectories
 from llm_replay.arguments import whole_number
 from llm_replay.disk import checkpoint
@@ -18,7 +19,7 @@ from llm_replay.disk.manifest import Body
 from llm_replay.disk.reader import StoreReader
 from llm_replay.encoding.encode import Chunk
 from llm_replay.encoding.groups import encode_groups, group_sizes, group_starts
-from llm_replay.encoding.index import Index, Ints
+from llm_replay.encoding.index import Index
 from llm_replay.encoding.layout import PER_ROW
 from llm_replay.encoding.schema import Batch, Schema, Tensors, flatten
 from llm_replay.encoding.shelf import Shelf

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_data.kernels.arrays import Floats
 from llm_data.record.fields import CUT_SHORT, Finish
 from llm_replay.viewer.sampling import Summary
 
 MAX_POINTS = 200
-
-Floats = NDArray[np.float64]
 
 
 def trends(summary: Summary) -> dict[str, Any]:

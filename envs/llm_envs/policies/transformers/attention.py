@@ -11,18 +11,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 
 from llm_data.extras import require
+from llm_data.kernels.arrays import Ints
 
 IMPLEMENTATION = "llm_envs_packed"
 
 # Up to here a block's queries are few enough that reading keys, not arithmetic, is the cost.
 _FEW_QUERIES = 32
-
-Ints = npt.NDArray[np.int64]
 
 
 class Run(NamedTuple):
