@@ -24,8 +24,3 @@ python() {
     usage=$(cd "$ROOT" && command python -m benchmarks.peers --help)
     for word in "${@:3}"; do grep --word-regexp --fixed-strings -e "$word" <<<"$usage"; done
 }
-
-# This one does run. A checkout that is on PYTHONPATH, and not installed, merely lacks the script.
-if ! command -v llm-replay >/dev/null; then
-    llm-replay() { python -m llm_replay.cli.main "$@"; }
-fi

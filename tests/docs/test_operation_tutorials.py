@@ -36,8 +36,7 @@ def test_the_audit_names_each_fault_and_nothing_else(tutorial, tiny_folder):
     assert "shifted_log_probs" in Path("runs/audit/shifted.html").read_text(encoding="utf-8")
 
 
-def test_the_gate_passes_then_fails_then_accepts(tutorial, monkeypatch):
-    monkeypatch.setenv("PYTEST_PLUGINS", "llm_gate.plugin")  # in case the project is not installed
+def test_the_gate_passes_then_fails_then_accepts(tutorial):
     tutorial("gate")
     statuses = {
         path.stem: [result["status"] for result in json.loads(path.read_text())["benchmarks"]]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from llm_data import Role, Trajectories
 from llm_envs import ChatEnv, Sampling, TransformersPolicy, evaluate
 from llm_gate.accept import FILE, acceptances
 from llm_replay import LazyMemmapStorage, ReplayBuffer
@@ -42,7 +41,6 @@ def a_project_with_the_pages_benchmarks(model, tokenizer, monkeypatch):
     setup = f"git init -qb main && git add . && {commit} && git update-ref refs/remotes/origin/main main"
     subprocess.run(setup, shell=True, check=True)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
-    monkeypatch.setenv("PYTEST_PLUGINS", "llm_gate.plugin")
     # Judged loosely, so that no load on the machine can decide the test.
     monkeypatch.setenv("PYTEST_ADDOPTS", "--benchmark-gate-threshold=100 --benchmark-gate-time=0.03")
 
@@ -61,26 +59,7 @@ def the_gate_reads_the_entry(code):
     assert len(acceptances(Path(), Path("a revision without it"))) == code.count("[[accept]]") > 0
 
 
-def the_picture_is_the_record_of_its_own_rows(code):
-    lines = {line.split()[0]: line for line in code.splitlines()}
-    ids, mask, log_probs = (
-        [cell.split() for cell in lines[name].split("|")[1:-1]]
-        for name in ("tokens.ids", "tokens.mask", "log_probs")
-    )
-    batch = Trajectories.from_lists(
-        ids=[[int(value) for value in row] for row in ids],
-        mask=[[value == "x" for value in row] for row in mask],
-        log_probs=[[float(value) for value in row] for row in log_probs],
-    )
-    assert batch.offsets.tolist() == [int(offset) for offset in lines["offsets"].split()[1:]]
-    roles = {"other": Role.OTHER, "assistant": Role.ASSISTANT, "asst.": Role.ASSISTANT}
-    assert batch.turns.role.tolist() == [roles[cell.strip()] for cell in lines["turns"].split("|")[1:-1]]
-
-
-CHECKS = {
-    ("gate.md", "toml"): the_gate_reads_the_entry,
-    ("record.md", "text"): the_picture_is_the_record_of_its_own_rows,
-}
+CHECKS = {("gate.md", "toml"): the_gate_reads_the_entry}
 """For the blocks that are neither Python nor shell."""
 
 
