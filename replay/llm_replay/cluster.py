@@ -18,6 +18,8 @@ from llm_replay.arguments import keyed_priorities
 from llm_replay.buffer import ReplayBuffer, Sample
 from llm_replay.encoding.schema import Batch
 
+__all__ = ["RayBuffer"]
+
 # A call that waits for the rate limiter holds a thread, and the call that would release it needs another.
 _THREADS = 256
 
