@@ -4,8 +4,8 @@
 or after a random 0-200 ms; the ideal time is then the slowest episode's. Our side renders the chat template,
 tokenises and builds the record. TorchRL's ``LLMCollector`` steps one batched ``ChatEnv`` that calls all the
 tools of a turn at once. It runs in text mode, which is far faster than its message histories, and only joins
-strings: no template, no tokens, no log-probs. About one round in four meets a full pass of Python's garbage
-collector, which takes 0.4 s with these libraries loaded. The figures are medians of 9 rounds.
+strings: no template, no tokens, no log-probs. Some rounds meet a full pass of Python's garbage collector,
+which is slow with these libraries loaded. The figures are medians of 9 rounds.
 """
 
 import asyncio

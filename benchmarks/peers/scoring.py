@@ -4,9 +4,8 @@
 SmolLM2-135M. The padded batch is the model's own forward with logits for the replies only. The small model
 is a Llama of 2 layers and width 128. The agent runs are the first two in `LLM_DATA_TEST_DATA`, with a
 vocabulary of the words that they use, and are left out without it. The head is 4,096 tokens x 151,936 words
-at width 64, and its memory is what it adds to the peak of a process; full logits need 8 GB. The group and
-each head are timed by one call. torch's `linear_cross_entropy` gives a log-prob for each token, as ours does,
-in chunks of 128 tokens.
+at width 64, and its memory is what it adds to the peak of a process. The group and each head are timed by one
+call. torch's `linear_cross_entropy` gives a log-prob for each token, as ours does, in chunks of 128 tokens.
 """
 
 import json
