@@ -23,6 +23,8 @@ theme:
       scheme: slate
       primary: blue grey
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
