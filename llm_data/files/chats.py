@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_data.files.forms import Chat, Form
+from llm_data.files.jsonl import is_exported
 from llm_data.files.lines import TOO_DEEP, Records
 from llm_data.files.records import check_depth, file_records, memory_records
 
@@ -35,6 +36,11 @@ class ChatReader:
         self.skipped, self.errors, place = 0, [], ""
         for within, record in self._records():
             place = f"{self._name}, {within}"
+            if is_exported(record):
+                raise ChatFileError(
+                    f"{self._name} is llm-data's JSONL export, which is for reading and does not load back. "
+                    "Parquet does: write it with write_trajectories or `llm-replay export`"
+                )
             try:
                 if isinstance(record, ValueError):
                     raise record

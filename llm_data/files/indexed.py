@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from llm_data.durable import replacing
-from llm_data.files.writing import PathLike
+from llm_data.files.writing import Buffer, PathLike, each_item
 from llm_data.kernels.ragged import offsets_of, positions
 from llm_data.record.fields import coerce
 from llm_data.record.trajectories import Trajectories
@@ -89,7 +89,7 @@ class IndexedDataset(Dataset[Tensor]):
 
 
 def write_indexed(
-    sequences: Trajectories | Iterable[Trajectories | Sequence[int] | Tensor],
+    sequences: Trajectories | Iterable[Trajectories | Sequence[int] | Tensor] | Buffer,
     path: PathLike,
     vocab_size: int,
     *,
@@ -100,7 +100,8 @@ def write_indexed(
     The format has no place for masks, log-probs or rewards.
 
     Args:
-        sequences: A batch, or an iterable of batches or of lists of ids. Each row is a document of its own.
+        sequences: A batch, a replay buffer, or an iterable of batches or of lists of ids. Each row is a
+            document of its own.
         path: The .idx file, the .bin file, or their name without a suffix. Both are written.
         vocab_size: Ids must lie below it. They take two bytes if it is at most 65,536, and four otherwise.
         layout: Whose reader is to open it.
@@ -114,7 +115,7 @@ def write_indexed(
     lengths = bytearray()
     with replacing(index_path) as index_draft, replacing(data_path) as data_draft:
         with data_draft.open("wb") as file:
-            for item in [sequences] if isinstance(sequences, Trajectories) else sequences:
+            for item in each_item(sequences):
                 ids, item_lengths = _checked_ids(item, vocab_size, first=len(lengths) // 4)
                 file.write(ids.astype(_DTYPES[code]).data)
                 lengths += item_lengths.astype("<i4").tobytes()

@@ -3,7 +3,7 @@
 import gzip
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from llm_data.durable import replacing
-from llm_data.files.writing import Batches, PathLike, each_batch
+from llm_data.files.writing import Batches, PathLike, each_batch, require_tokenizer
 from llm_data.record.fields import OFFSETS, Finish, Role
 from llm_data.record.trajectories import Trajectories
 
 _LABELS = {"rows.finish": Finish, "turns.finish": Finish, "turns.role": Role}
+_SUFFIXES = (".jsonl", ".ndjson")
+_TELLTALE_COLUMNS = {"text", "turns", "ids", "mask", "episode_id"}
 
 
 def write_jsonl(batches: Batches, path: PathLike, tokenizer: Any) -> int:
@@ -25,11 +27,17 @@ def write_jsonl(batches: Batches, path: PathLike, tokenizer: Any) -> int:
     ``info``, and every row and token field. What is absent or infinite is null, since JSON has no NaN.
 
     Args:
-        batches: A batch, or an iterable of them.
-        path: The file, which appears whole or not at all. It is gzipped if its name ends in .gz.
+        batches: A batch, a replay buffer, or an iterable of batches.
+        path: A name that ends in .jsonl or .ndjson, then .gz to gzip it. It appears whole or not at all.
         tokenizer: Decodes the ids.
     """
     path, rows = Path(path), 0
+    if not path.name.lower().removesuffix(".gz").endswith(_SUFFIXES):
+        raise ValueError(
+            f"the name {path.name!r} must end in {' or '.join(_SUFFIXES)}, then maybe .gz; "
+            "write_trajectories writes Parquet and Arrow"
+        )
+    require_tokenizer(tokenizer)
     opener: Callable[..., Any] = gzip.open if path.suffix.lower() == ".gz" else open
     # A lone surrogate in `info` cannot be UTF-8, and its backslash form happens to be its JSON escape.
     with replacing(path) as draft, opener(draft, "wt", encoding="utf-8", errors="backslashreplace") as file:
@@ -37,6 +45,11 @@ def write_jsonl(batches: Batches, path: PathLike, tokenizer: Any) -> int:
             file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in _objects(batch, tokenizer))
             rows += len(batch)
     return rows
+
+
+def is_exported(record: Any) -> bool:
+    """Whether ``write_jsonl`` wrote this record. Its turns pass for messages, but hold template markers."""
+    return isinstance(record, Mapping) and record.keys() >= _TELLTALE_COLUMNS
 
 
 def _objects(batch: Trajectories, tokenizer: Any) -> Iterator[dict[str, Any]]:

@@ -23,7 +23,7 @@ def write_trajectories(batches: Batches, path: PathLike) -> int:
     """Write every field to a file, which appears whole or not at all, and return the number of rows.
 
     Args:
-        batches: A batch, or an iterable of batches with the same extra fields.
+        batches: A batch, a replay buffer, or an iterable of batches with the same extra fields.
         path: A name that ends in .parquet or .arrow. A file that is there is replaced.
     """
     path, rows = Path(path), 0

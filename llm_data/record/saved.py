@@ -36,6 +36,11 @@ def write_saved(batch: Any, path: Path) -> None:
 
 def load_saved(cls: type[T], path: Path) -> T:
     """Map the folder copy-on-write, without unpickling. Constructing ``cls`` checks what it holds."""
+    if not (path / "meta.json").is_file():
+        raise FileNotFoundError(
+            f"{path} is not a folder that {cls.__name__}.save wrote: it has no meta.json. ReplayBuffer.open "
+            "reads a replay store or checkpoint, and read_trajectories a Parquet or Arrow file"
+        )
     try:
         _check_format(path / _FORMAT_FILE)
         loaded = TensorDict.load_memmap(path, mode="r", allow_pickle=False)

@@ -109,6 +109,8 @@ class ReplayBuffer:
             prefetch: as in the constructor.
             limiter: as in the constructor.
         """
+        if isinstance(readonly, Sampler):
+            raise TypeError(f"The second argument of open is readonly. Pass sampler={readonly!r}.")
         storage = open_storage(path, readonly, durable)
         try:
             return cls(storage, sampler, seed=seed, batch_size=batch_size, prefetch=prefetch, limiter=limiter)
@@ -298,6 +300,19 @@ class ReplayBuffer:
             raise ValueError("Ask for n, rows or tokens, or give the buffer a batch_size")
         sizes = whole_number("n", n), whole_number("rows", rows), whole_number("tokens", tokens)
         return Request(*sizes, whole_number("version", version, least=-1))
+
+    def _held_keys(self) -> range:
+        """With ``_read_keys``, how the writers of ``llm_data.files`` read every row without a draw."""
+        with self._table.lock:
+            self._table.check_open()
+            return range(self._table.shelf.index.head, self._table.shelf.index.tail)
+
+    def _read_keys(self, keys: range) -> Batch:
+        with self._table.lock:
+            held = self._held_keys()
+            if keys[0] not in held or keys[-1] not in held:
+                raise RuntimeError("Rows were evicted before they could be read. Pause the buffer's writers.")
+            return self._table.read(np.arange(keys.start, keys.stop))
 
     def _keys(self, index: Any) -> Ints:
         return np.asarray(self._table.shelf.index.keys_at(positions_of(index, len(self))))

@@ -50,6 +50,9 @@ class _Keeper:
     def read(self, index: Any) -> Any:
         return _pack(self._buffer[index])
 
+    def read_keys(self, keys: range) -> Any:
+        return _pack(self._buffer._read_keys(keys))
+
     def version(self) -> int:
         return self._buffer.version
 
@@ -161,6 +164,13 @@ class RayBuffer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _held_keys(self) -> range:
+        keys: range = self._ask("call", "_held_keys")
+        return keys
+
+    def _read_keys(self, keys: range) -> Batch:
+        return _unpack(self._ask("read_keys", keys))
 
     def _ask(self, method: str, *args: Any, **options: Any) -> Any:
         return require("ray", "ray").get(getattr(self._actor, method).remote(*args, **options))

@@ -6,7 +6,8 @@ import pytest
 import torch
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 
-from llm_replay import EpochSampler, GroupSampler, ListStorage, RateLimiter, ReplayBuffer
+from llm_data import Trajectories
+from llm_replay import EpochSampler, GroupSampler, LazyMemmapStorage, ListStorage, RateLimiter, ReplayBuffer
 from tests.llm_replay.rows import STORAGES, numbered, numbers_of, steps
 
 
@@ -107,3 +108,19 @@ def test_an_epoch_takes_in_what_another_buffer_writes_during_its_last_batch():
 def test_impossible_settings_are_refused(misuse, message):
     with pytest.raises(ValueError, match=message):
         misuse()
+
+
+def test_a_store_opened_the_wrong_way_names_the_right_one(tmp_path):
+    ReplayBuffer(LazyMemmapStorage(9, path=tmp_path)).close()
+    with pytest.raises(TypeError, match="sampler=EpochSampler"):
+        ReplayBuffer.open(tmp_path, EpochSampler())
+    with pytest.raises(FileNotFoundError, match=r"ReplayBuffer\.open"):
+        Trajectories.load(tmp_path)
+
+
+def test_only_a_draw_of_groups_keeps_the_rows_of_an_episode_together():
+    batch, storage = numbered(range(4), group=2), ListStorage(9)
+    batch.rows.episode_id, batch.rows.segment = torch.tensor([0, 0, 1, 1]), torch.tensor([0, 1, 0, 1])
+    ReplayBuffer(storage).extend(batch)
+    assert len(ReplayBuffer(storage, EpochSampler()).sample(1)) == 1
+    assert ReplayBuffer(storage, GroupSampler()).sample(1).rows.segment.tolist() == [0, 1]

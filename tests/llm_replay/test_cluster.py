@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from llm_data import Trajectories
+from llm_data.files import read_trajectories, write_trajectories
 from llm_replay import (
     GroupSampler,
     LazyMemmapStorage,
@@ -49,6 +50,13 @@ def groups(count):
 
 def group_ids(batch):
     return batch.rows.group_id.unique().tolist()
+
+
+def test_a_writer_takes_every_row_and_spends_no_draw(buffer, tmp_path):
+    buffer.extend(groups(2))
+    write_trajectories(buffer, tmp_path / "a.parquet")
+    assert read_trajectories(tmp_path / "a.parquet") == buffer[:]
+    assert len(buffer.sample(2, timeout=5)) == 4
 
 
 def test_rows_come_back_as_they_were_written(buffer):

@@ -130,13 +130,22 @@ def read_manifest(folder: Path, known: Manifest | None = None) -> Manifest:
         try:
             content = file.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
-            raise FileNotFoundError(f"{folder} holds no store or checkpoint: there is no {file}") from None
+            raise FileNotFoundError(_why_no_store(folder)) from None
         if known is not None and content[:_BODY_AT] == known.commit_record():
             return known
         if manifest := _parse(content, file):
             return manifest
         time.sleep(0.001 * attempt)
     raise damaged(file, "it does not match its checksum")
+
+
+def _why_no_store(path: Path) -> str:
+    commands = "`llm-replay show`, `view`, `audit` and `export` take"
+    if path.is_file():
+        return f"{path} is a file, not a store. {commands} files, and `import` makes a store of one."
+    if (path / "meta.json").is_file():
+        return f"{path} is a saved batch, not a store. Trajectories.load reads it, and {commands} it."
+    return f"{path} holds no store or checkpoint: there is no {path / MANIFEST}"
 
 
 def _parse(content: bytes, file: Path) -> Manifest | None:

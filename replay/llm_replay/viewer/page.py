@@ -11,9 +11,12 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from torch import nn
+
 from llm_data.auditing.checks import audit
 from llm_data.auditing.report import Finding
 from llm_data.durable import replacing
+from llm_data.files.writing import require_tokenizer
 from llm_data.record.trajectories import Trajectories
 from llm_replay.buffer import ReplayBuffer
 from llm_replay.viewer.episodes import episodes_of
@@ -70,6 +73,10 @@ def view(
             f"view takes Trajectories or a replay buffer, not a {type(source).__name__}. "
             "Open a store with ReplayBuffer.open(path, readonly=True)."
         )
+    if isinstance(tokenizer, nn.Module):
+        raise TypeError("The second argument of view is the tokenizer. Pass a model as model=.")
+    if tokenizer is not None:
+        require_tokenizer(tokenizer)
     if not len(source):
         raise ValueError("There is nothing to view: the source has no rows")
     summary = summary_of(source)

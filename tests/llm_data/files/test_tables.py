@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_data import Trajectories
+from llm_data import Trajectories, read_chats
 from llm_data.files import (
     from_arrow,
     iter_trajectories,
@@ -144,3 +144,22 @@ def test_jsonl_has_the_text_of_each_turn_and_no_nan(tokenizer, tmp_path):
     assert (first["reward"], second["reward"], second["log_probs"][-1]) == (1, None, None)
     with pytest.raises(ValueError, match="right one"):
         write_jsonl(make_batch(MASKS), tmp_path / "b.jsonl", tokenizer)
+
+
+def test_jsonl_needs_a_tokenizer_and_a_name_of_its_own(batch, tokenizer, tmp_path):
+    for wrong in None, "model-name", torch.nn.Linear(1, 1):
+        with pytest.raises(TypeError, match="must be a tokenizer"):
+            write_jsonl(batch, tmp_path / "a.jsonl", wrong)
+    for name in "a.parquet", "a.csv.gz":
+        with pytest.raises(ValueError, match=r"must end in \.jsonl"):
+            write_jsonl(batch, tmp_path / name, tokenizer)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("options", [{}, {"columns": {"messages": "turns"}}, {"skip_bad": True}])
+def test_jsonl_is_never_read_as_chats(options, tokenizer, tmp_path):
+    path = tmp_path / "a.jsonl"
+    write_jsonl(make_batch(MASKS[:1], vocab=1000), path, tokenizer)
+    for source in path, pd.read_json(path, lines=True):
+        with pytest.raises(ValueError, match=r"for reading.*Parquet does"):
+            list(read_chats(source, **options))

@@ -114,3 +114,12 @@ def test_a_command_that_cannot_be_carried_out_changes_nothing(tmp_path, capsys, 
     assert main(command.split()) == 2
     assert cause in capsys.readouterr().err
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+
+
+def test_the_jsonl_export_is_refused_as_input(named, capsys):
+    write_trajectories(make_batch(MASKS, vocab=1000), "a.parquet")
+    assert main(["export", "a.parquet", "a.jsonl", *named]) == 0
+    into_store = ["import", "a.jsonl", "store"]
+    for command in ["show", "a.jsonl"], into_store, [*into_store, "--column", "messages=turns", "--skip-bad"]:
+        assert main([*command, *named]) == 2
+        assert "is for reading" in capsys.readouterr().err

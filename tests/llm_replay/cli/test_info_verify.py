@@ -56,3 +56,17 @@ def test_salvage_needs_no_manifest_and_overwrites_no_store(store, tmp_path):
     assert main(["verify", str(store), "--salvage", str(store)]) == 2
     assert main(["verify", str(store), "--salvage", str(tmp_path / "new")]) == 1
     assert numbers_of(ReplayBuffer.open(tmp_path / "new")[:]) == [*ORDER, 12]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("kept.parquet", "a file"), ("saved", "a saved batch")])
+def test_rollouts_that_are_no_store_are_named_with_what_takes_them(name, kind, tmp_path, capsys):
+    (tmp_path / "kept.parquet").touch()
+    numbered([0]).save(tmp_path / "saved")
+    expected = f"{name} is {kind}, not a store"
+    for command in "info", "verify":
+        assert main([command, str(tmp_path / name)]) == 2
+        error = capsys.readouterr().err
+        assert expected in error and "`llm-replay show`" in error
+    for readonly in True, False:
+        with pytest.raises(FileNotFoundError, match=expected):
+            ReplayBuffer.open(tmp_path / name, readonly)

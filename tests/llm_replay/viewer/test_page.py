@@ -165,3 +165,10 @@ def test_real_agent_runs_show_their_turns_and_tool_calls(open_page, tokenizer, d
         assert call["name"] in text
         assert json.dumps(call["arguments"]) in text
     assert tab.locator(".turn.tool").count() >= len(calls)
+
+
+def test_a_name_or_a_model_in_place_of_the_tokenizer_is_named(run):
+    with pytest.raises(TypeError, match=r"from_pretrained.*not str"):
+        view(run, "model-name")
+    with pytest.raises(TypeError, match="model="):
+        view(run, torch.nn.Linear(1, 1))
