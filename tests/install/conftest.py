@@ -66,7 +66,7 @@ def git_url(dist):
     git = ["git", "-C", folder, "-c", "user.name=Test", "-c", "user.email=test@example.com"]
     for arguments in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message", "Release"]):
         subprocess.run([*git, *arguments], check=True)
-    return f"git+{folder.as_uri()}"
+    return f"git+file://localhost{folder}"
 
 
 @pytest.fixture(scope="session")
