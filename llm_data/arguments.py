@@ -1,5 +1,6 @@
 """Checks of what users pass in, so that a wrong type is named where it enters."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -67,3 +68,21 @@ def as_offsets(value: Any, values: Tensor) -> Tensor:
         if bounds[0] != 0 or bounds[-1] != total or bounds != sorted(bounds):
             raise ValueError(f"offsets must rise from 0 to the {total} values; got {np.array(bounds)}")
     return offsets.to(values.device, torch.int64)
+
+
+def require_call(name: str, function: Any, *arguments: str) -> None:
+    """Raise TypeError unless ``function`` takes these positional arguments: now, and not hours into a run."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError as error:
+        raise TypeError(f"{name} must be a function of ({', '.join(arguments)}): {error}") from None
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+
+
+def require_tokenizer(tokenizer: Any) -> None:
+    if not (hasattr(tokenizer, "decode") and hasattr(tokenizer, "__len__")):
+        raise TypeError(
+            "tokenizer must be a tokenizer, as AutoTokenizer.from_pretrained(name) gives, "
+            f"not {type(tokenizer).__name__}"
+        )

@@ -69,7 +69,7 @@ class Collector(BaseCollector):
         epochs: passes over the prompts. With None, the run has no end.
         shuffle: whether each pass has an order of its own, or the environment's.
         keep: given a scored group, says whether to hand it over. The next prompt takes a dropped one's place.
-        max_drops: after this many groups in a row are dropped, the collector raises an error.
+        max_drops: the collector raises an error after this many groups in a row are dropped or fail wholly.
         device: where batches are handed over. By default they stay on the CPU.
     """
 

@@ -41,6 +41,15 @@ class Schedule:
                 f"keep must be a sync function of a group, like rewards_differ, got {self.keep!r}"
             )
 
+    def keeps(self, group: Trajectories) -> bool:
+        verdict = True if self.keep is None else self.keep(group)
+        if not hasattr(verdict, "__float__"):
+            raise TypeError(
+                f"keep must return True or False for the whole group, not {type(verdict).__name__}. "
+                "Choose episodes from the batch that the collector gives."
+            )
+        return bool(verdict)
+
     def job(self, number: int, prompts: int) -> Job:
         """The run's group ``number``, counting from 0, in an environment of ``prompts`` prompts."""
         epoch, prompt = divmod(number, prompts)

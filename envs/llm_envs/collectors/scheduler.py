@@ -54,7 +54,7 @@ class Scheduler:
         self._cursor = 0
         self._window: dict[int, _Play | None] = {}  # None where the group has yet to start
         self._room = 0  # in batches
-        self._drops_in_a_row = 0
+        self._useless_in_a_row = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         self._idle = contextlib.ExitStack()
@@ -163,12 +163,17 @@ class Scheduler:
         self._changed.set()
 
     def _keeps(self, group: Trajectories) -> bool:
-        kept = self._schedule.keep is None or bool(self._schedule.keep(group))
-        self._drops_in_a_row = 0 if kept else self._drops_in_a_row + 1
-        if self._drops_in_a_row >= self._schedule.max_drops:
-            self._drops_in_a_row = 0
+        """Whether to hand ``group`` over. It raises once too many in a row have had nothing to teach."""
+        kept = self._schedule.keeps(group)
+        failed = group.rows.reward.isnan().all() and all("errors" in info for info in group.info)
+        self._useless_in_a_row = 0 if kept and not failed else self._useless_in_a_row + 1
+        if self._useless_in_a_row >= (most := self._schedule.max_drops):
+            self._useless_in_a_row = 0
             raise RuntimeError(
-                f"keep dropped {self._schedule.max_drops} groups in a row (max_drops). "
+                f"Every episode failed, or keep dropped them, in {most} groups in a row (max_drops). "
+                f"The last one's errors were {group.info[0]['errors']}"
+                if failed
+                else f"keep dropped {most} groups in a row (max_drops). "
                 f"The last one's rewards were {group.rows.reward.tolist()}"
             )
         return kept

@@ -39,7 +39,12 @@ class _Trial:
 
 
 def check_env(
-    env: Env, tokenizer: Any = None, *, replies: Sequence[str] = (), prompts: int = 3, timeout: float = 30.0
+    env: Env,
+    tokenizer: Any = None,
+    *,
+    replies: Sequence[str] = (),
+    max_prompts: int = 3,
+    timeout: float = 30.0,
 ) -> list[str]:
     """Play a few episodes with scripted replies, and give one sentence for each problem. Empty is good.
 
@@ -50,10 +55,10 @@ def check_env(
         tokenizer: also check that its chat template can express the conversations.
         replies: replies to try beside the awkward ones. Include a right answer to the first prompt, to
             check that it is rewarded differently from a wrong one.
-        prompts: how many prompts to try, from the first.
+        max_prompts: how many prompts to try, from the first.
         timeout: after this many seconds, an episode counts as hung.
     """
-    return run(_check(env, tokenizer, replies, min(prompts, len(env)), timeout))
+    return run(_check(env, tokenizer, replies, min(max_prompts, len(env)), timeout))
 
 
 async def _check(env: Env, tokenizer: Any, replies: Sequence[str], prompts: int, timeout: float) -> list[str]:

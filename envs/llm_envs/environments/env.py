@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llm_data.arguments import require_call
 from llm_data.chat.parsing import Parser
 from llm_envs.environments.prompts import Source, read_prompts
 from llm_envs.environments.protocol import Episode, Prompt
@@ -70,6 +71,7 @@ class Env:
     ) -> None:
         if not callable(episode):
             raise TypeError("episode must make a new Episode at each call: pass the class, not an instance")
+        require_call("episode, which comes before reward,", episode)
         if not isinstance(limits, Limits | None):
             raise TypeError(f"limits must be a Limits, such as Limits(turns=4), got {limits!r}")
         self.prompts = read_prompts(prompts)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
+from llm_data.arguments import require_call
 from llm_data.chat.messages import Message
 from llm_envs.threads.calling import call
 
@@ -34,8 +35,8 @@ class Reward:
     weight: float = 1.0
 
     def __post_init__(self) -> None:
-        if not callable(self.function):
-            raise TypeError(f"A reward must be a function of (messages, info), not {self.function!r:.80}")
+        arguments = ("conversations", "infos") if isinstance(self, GroupReward) else ("messages", "info")
+        require_call(f"The reward {self.function!r:.80}", self.function, *arguments)
         if not math.isfinite(self.weight):
             raise ValueError(f"A reward's weight must be finite, not {self.weight}")
 

@@ -109,6 +109,23 @@ def test_dropping_every_group_is_an_error_and_not_a_hang(policy):
         next(Collector(env, policy, group_size=2, keep=rewards_differ, max_drops=9))
 
 
+def test_a_reward_that_always_fails_ends_the_run_and_one_that_often_fails_does_not(policy):
+    options = {"group_size": 2, "groups_per_batch": 1, "max_drops": 3, "epochs": 4, "shuffle": False}
+    with Collector(numbered_env(3, reward=lambda messages, info: info["answr"]), policy, **options) as run:
+        assert next(run).rows.reward.isnan().all()
+        with pytest.raises(RuntimeError, match=r"Every episode failed.* 3 groups in a row.*answr"):
+            list(run)
+    for reward in (lambda messages, info: {0: 1.0}[info["n"]], lambda messages, info: None):
+        with Collector(numbered_env(3, reward=reward), policy, **options) as run:
+            assert len(list(run)) == 12
+
+
+@pytest.mark.parametrize("keep", [lambda group: group[0], lambda group: None, lambda group: [False, False]])
+def test_keep_must_give_one_verdict(policy, keep):
+    with pytest.raises(TypeError, match="keep must return True or False"):
+        next(Collector(numbered_env(3), policy, group_size=2, keep=keep))
+
+
 def test_an_error_reaches_the_trainer_and_the_batch_can_be_tried_again(tokenizer):
     calls = itertools.count()
 

@@ -280,6 +280,8 @@ def test_prompts_come_alike_from_a_list_a_file_and_a_data_set(tmp_path):
         (lambda: ChatEnv([{"txt": "Hi"}]), r"Prompt 0 has no 'messages'; its columns are \['txt'\]"),
         (lambda: ChatEnv({"train": ["Hi"]}), "Pick one split"),
         (lambda: ChatEnv(["Hi"], reward=1.0), "must be a function"),
+        (lambda: ChatEnv(["Hi"], reward=lambda completions, **_: [1.0]), r"function of \(messages, info\)"),
+        (lambda: Env(["Hi"], lambda messages, info: 1.0), "episode, which comes before reward"),
         (lambda: ChatEnv(["Hi"], max_turns=3), "unexpected keyword argument 'max_turns'"),
         (lambda: ChatEnv(["Hi"], limits=3), r"Limits\(turns=4\)"),
         (lambda: ChatEnv(["Hi"], {"step": len}), "cannot be named 'step'"),
