@@ -1,12 +1,11 @@
 """``audit``: which checks run, on what, and in what order."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from llm_data.arguments import require_tokenizer
 from llm_data.auditing import health, masks, recorded
 from llm_data.auditing.gaps import model_log_probs
 from llm_data.auditing.markers import read_markers
@@ -15,6 +14,7 @@ from llm_data.auditing.report import AuditReport
 from llm_data.auditing.sheet import Sheet
 from llm_data.kernels.arrays import Array
 from llm_data.record.trajectories import Trajectories
+from llm_data.scoring.forward import evaluating
 
 
 def audit(
@@ -45,6 +45,8 @@ def audit(
         )
     if model is not None and not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, not a torch module. A tokenizer is tokenizer=.")
+    if tokenizer is not None:
+        require_tokenizer(tokenizer)
     if (noise is not None and not noise > 0) or (max_lag is not None and max_lag < 0):
         raise ValueError(f"noise must be positive and max_lag at least 0; got {noise} and {max_lag}")
     sheet = Sheet(batch)
@@ -58,7 +60,7 @@ def audit(
             "Shift, temperature, top-k, top-p, weights and re-tokenising: no model was given."
         )
     else:
-        with _evaluating(model):
+        with evaluating(model):
             expected = model_log_probs(sheet, model)
             comparable = _comparable(sheet, (versions == version) | (versions < 0)) & ~unsampled
             differing = explain_gaps(sheet, model, expected, comparable & (sheet.log_probs != 0), noise)
@@ -107,7 +109,7 @@ def _zeros_by_model(sheet: Sheet, doubtful: Array, expected: Array, differing: A
     refuted = (sheet.log_probs == 0) & (expected < np.where(strict, -0.01, -0.25))
     wrong = np.where(trusted, refuted, doubtful)
     # These faults leave zeros behind them, which need no finding of their own.
-    causes = ("shifted_log_probs", "top_p_log_probs", "retokenised_text")
+    causes = ("shifted_log_probs", "top_p_log_probs", "retokenized_text")
     wrong &= ~np.isin(
         sheet.row, [row for found in sheet.findings if found.fault in causes for row in found.rows]
     )
@@ -116,16 +118,3 @@ def _zeros_by_model(sheet: Sheet, doubtful: Array, expected: Array, differing: A
     before = np.concatenate([[0], wrong.cumsum()])
     kept = before[stops] > before[starts]
     return sheet.cover(starts[kept], stops[kept])
-
-
-@contextlib.contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """No dropout and no gradients; each module gets its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training

@@ -20,7 +20,7 @@ REMEDIES = {
         "The first reply token has a log-prob like any other. TorchRL 0.15's TransformersWrapper sets it to"
         " 0, and so does code that shifts log-probs and pads them. Recompute it with score."
     ),
-    "renormalised_rows": (
+    "renormalized_rows": (
         "score and policy_loss refuse these rows. Record log-probs of the full softmax instead."
     ),
     "duplicate_samples": "Give each sample of a group its own seed, and check that the temperature is not 0.",
@@ -52,7 +52,7 @@ REMEDIES = {
         "Record log-probs before top-k, or turn it off. transformers' generate applies top_k=50 by default."
     ),
     "top_p_log_probs": "Record log-probs before top-p, or turn it off. A generation config may set it.",
-    "retokenised_text": (
+    "retokenized_text": (
         "Train on the ids that were sampled, never on their decoded text tokenized again. If the weights"
         " changed in the middle of these replies, record each token's version."
     ),

@@ -168,7 +168,7 @@ def _report_unexplained(sheet: Sheet, gaps: Gaps) -> None:
             f"In {len(tails):,} of {len(off):,} such rows they agree up to a token and differ from there on,"
             " as when the ids are not the ones that were sampled."
         )
-        _report(sheet, "retokenised_text", gaps.take(np.union1d(broken, whole)), evidence)
+        _report(sheet, "retokenized_text", gaps.take(np.union1d(broken, whole)), evidence)
     elif len(off) or rest.beyond_noise():
         named = ~np.isin(gaps.rows, _exact_rows(gaps)) if rest.beyond_noise() else np.isin(gaps.rows, off)
         evidence = (

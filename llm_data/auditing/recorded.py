@@ -30,7 +30,7 @@ def check_values(sheet: Sheet) -> None:
         notes.append(sheet.on_tokens("missing_log_probs", missing, evidence))
     if (cut := sheet.renormalised).any():
         evidence = "These rows say that their log-probs were renormalised by top-k or top-p."
-        sheet.remarks.append(sheet.on_rows("renormalised_rows", cut, evidence))
+        sheet.remarks.append(sheet.on_rows("renormalized_rows", cut, evidence))
 
 
 def _are_chats(sheet: Sheet) -> bool:

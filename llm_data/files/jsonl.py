@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from llm_data.arguments import require_tokenizer
 from llm_data.durable import replacing
-from llm_data.files.writing import Batches, PathLike, each_batch, require_tokenizer
+from llm_data.files.writing import Batches, PathLike, each_batch
 from llm_data.record.fields import OFFSETS, Finish, Role
 from llm_data.record.trajectories import Trajectories
 

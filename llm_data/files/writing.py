@@ -38,11 +38,3 @@ def each_batch(batches: Batches) -> Iterator[Trajectories]:
         if not isinstance(batch, Trajectories):
             raise TypeError(f"expected Trajectories or an iterable of them, found a {type(batch).__name__}")
         yield batch.detach().cpu()
-
-
-def require_tokenizer(tokenizer: Any) -> None:
-    if not (hasattr(tokenizer, "decode") and hasattr(tokenizer, "__len__")):
-        raise TypeError(
-            "tokenizer must be a tokenizer, as AutoTokenizer.from_pretrained(name) gives, "
-            f"not {type(tokenizer).__name__}"
-        )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from llm_data.arguments import as_tensor, one_each, require_numbers
+from llm_data.arguments import as_tensor, one_each, require_numbers, require_type
 from llm_data.precision import widened
 from llm_data.record.grouping import is_leader, leaders, set_max, set_sum
 from llm_data.record.refusals import refuse_rows
@@ -30,6 +30,7 @@ def group_advantages(
         partial: Accept a group with fewer episodes than it was collected with.
         eps: Keeps a tiny deviation from making a huge advantage.
     """
+    require_type("scale", scale, bool, "True or False")
     require_numbers(eps=eps)
     rows = require_batch(batch).rows
     reward, episode, group = rows.reward.float(), leaders(rows.episode_id), leaders(rows.group_id)

@@ -81,7 +81,8 @@ class _Pairs(NamedTuple):
         )
         refuse_rows(
             set_sum(is_leader(episode).long(), pair) != 2,
-            "its group is not a pair. Each group must hold exactly two episodes.",
+            "its group is not a pair. Each group must hold exactly two episodes, and an episode that is in"
+            " several pairs needs a new rows.episode_id in each.",
         )
         refuse_rows(rows.reward.isnan(), "it has no reward. Give the chosen episode the higher one.")
         chosen = rows.reward == set_max(rows.reward, pair)

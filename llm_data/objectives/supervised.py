@@ -20,6 +20,8 @@ def sft_loss(
 ) -> Loss:
     """The negative log-likelihood of the masked tokens.
 
+    ``score`` uses each row's ``log_prob_temperature``. For 1, give it ``batch.without_log_probs()``.
+
     Args:
         scores: From ``score``, or just the [T] log-probs.
         batch: The rows that were scored.

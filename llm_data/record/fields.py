@@ -34,7 +34,7 @@ class Finish(enum.IntEnum):
     UNKNOWN = 0
     """Not recorded."""
     STOP = 1
-    """By itself: the policy sampled a stop token, or the environment was done."""
+    """By itself: the policy sampled a stop token. An episode that is done ends as its last reply did."""
     LENGTH = 2
     """At the cap on new tokens."""
     CONTEXT = 3

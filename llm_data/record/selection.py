@@ -117,3 +117,11 @@ def _gather(columns: Columns, rows: Tensor) -> Columns:
             part = key.partition(".")[0]
             out[key] = values.index_select(0, rows) if part == "rows" else gather_spans(values, *spans[part])
     return out
+
+
+def rows_by(ids: Tensor) -> list[list[int]]:
+    """The rows that share each id, in order. A row whose id is unknown (-1) stands alone."""
+    sets: dict[int, list[int]] = {}
+    for row, key in enumerate(ids.tolist()):
+        sets.setdefault(-1 - row if key == -1 else key, []).append(row)
+    return list(sets.values())

@@ -31,7 +31,7 @@ from llm_data.arguments import list_of, one_each, require_type
 from llm_data.kernels.ragged import longest, row_index
 from llm_data.record import building, checks, padded, selection
 from llm_data.record.columns import assemble, columns_of, entries_of, same_columns, set_entries
-from llm_data.record.fields import CUT_SHORT, Columns, coerce
+from llm_data.record.fields import CUT_SHORT, FIELDS, Columns, coerce
 from llm_data.record.info import Info, info_columns
 from llm_data.record.inherited import act_on_rows_only, require_row_dim
 from llm_data.record.padded import LLMData, LLMInput, LLMOutput, Side
@@ -58,11 +58,11 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
     tokens: Tokens
     """The fields with one entry a token."""
     info_data: Tensor
-    """The UTF-8 bytes of the JSON behind ``info``."""
+    """Internal: the UTF-8 bytes of the JSON behind ``info``."""
     info_offsets: Tensor
-    """[B + 1]: where each row's bytes lie in ``info_data``."""
+    """Internal, [B + 1]: where each row's bytes lie in ``info_data``."""
     totals: TensorDict
-    """On a micro-batch, the whole batch's denominators, for the losses. Indexing and ``cat`` drop them."""
+    """Internal: on a micro-batch, the whole batch's denominators. Indexing and ``cat`` drop them."""
 
     def __post_init__(self) -> None:
         self.validate()
@@ -191,7 +191,7 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         return load_saved(cls, Path(path))._map(lambda key, values: values.as_subclass(Tensor).to(device))
 
     load_memmap = load  # type: ignore[assignment]
-    """tensordict's name for ``load``."""
+    """Internal: tensordict's name for ``load``, whose own version would unpickle."""
 
     # Reading it
 
@@ -311,6 +311,14 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         require_row_dim(dim)
         return tuple(self[row] for row in range(len(self)))
 
+    def groups(self) -> list[Self]:
+        """A batch for each group, in the order of their first rows."""
+        return [self[rows] for rows in selection.rows_by(self.rows.group_id)]
+
+    def episodes(self) -> list[Self]:
+        """A batch for each episode, with all of its rows, in the order of their first rows."""
+        return [self[rows] for rows in selection.rows_by(self.rows.episode_id)]
+
     def micro_batches(
         self,
         max_tokens: int,
@@ -343,6 +351,17 @@ class Trajectories(TensorClass, tensor_only=True, skip_post_init_on_rebuild=True
         """The same rows, training only the policy's tokens where ``keep``, [T], is true."""
         keep = coerce(one_each("keep", keep, self.tokens.mask), torch.bool, "keep")
         return self.from_columns(selection.narrow_mask(self.columns(), keep))
+
+    def without_log_probs(self) -> Self:
+        """The same rows with no recorded log-probs, so that they are scored at temperature 1.
+
+        Use it for SFT, DPO or a teacher's scores on rows that were sampled at another temperature.
+        """
+        plain = self.copy()
+        plain.tokens.log_probs = torch.where(self.tokens.mask, torch.nan, 0.0)
+        for name in ("log_prob_temperature", "log_prob_top_k", "log_prob_top_p"):
+            setattr(plain.rows, name, torch.full_like(getattr(self.rows, name), FIELDS["rows"][name].default))
+        return plain
 
     # Copying and moving
 

@@ -131,3 +131,16 @@ def _by_slot(values: Tensor, layout: Layout) -> Tensor:
     """Flatten [B, L, ...] to one entry a slot. Prompt tuning puts virtual tokens first, and those go."""
     width = layout.input_ids.shape[1]
     return (values if values.shape[1] == width else values[:, -width:]).flatten(0, 1)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients; each module gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

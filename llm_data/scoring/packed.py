@@ -13,7 +13,7 @@ IGNORED_LABEL = -100
 """The label that transformers' loss leaves out."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Packed:
     """A batch with no padding and no sharing. Index i along T is token i of the batch."""
 
@@ -48,4 +48,10 @@ def pack(batch: Trajectories) -> Packed:
         raise ValueError(f"cu_seqlens is int32, so {len(ids)} tokens do not fit; pack micro-batches instead")
     position_ids = positions(batch.offsets, len(ids))
     labels = torch.where(batch.tokens.mask & (position_ids > 0), ids, IGNORED_LABEL)
-    return Packed(ids[None], position_ids[None], labels[None], batch.offsets.int(), longest(batch.lengths))
+    return Packed(
+        input_ids=ids[None],
+        position_ids=position_ids[None],
+        labels=labels[None],
+        cu_seqlens=batch.offsets.int(),
+        max_seqlen=longest(batch.lengths),
+    )

@@ -12,7 +12,7 @@ from llm_data.arguments import require_type
 from llm_data.kernels.ragged import gather_spans, offsets_of
 from llm_data.record.trajectories import Trajectories, require_batch
 from llm_data.scoring import rotary
-from llm_data.scoring.forward import Parts
+from llm_data.scoring.forward import Parts, evaluating
 from llm_data.scoring.head import Choices, Squash, chunked_head, linear_head
 from llm_data.scoring.layout import Layout, padded_layout, tree_layout
 from llm_data.scoring.probe import Verdict, verdict_on
@@ -55,7 +55,7 @@ def score(
         entropy: Also give ``entropy``.
         hidden: Also give ``hidden`` and ``last_hidden``.
         reference: Also give ``ref_log_probs``, under another model, or under this one within a context
-            such as PEFT's ``model.disable_adapter``.
+            such as PEFT's ``model.disable_adapter``. It runs with dropout off.
     """
     require_type("model", model, nn.Module, "a loaded torch.nn.Module")
     require_type(
@@ -67,7 +67,7 @@ def score(
             other, context = (
                 (reference, nullcontext) if isinstance(reference, nn.Module) else (model, reference)
             )
-            with torch.no_grad(), context():
+            with evaluating(other), context():
                 ref_log_probs = _score(other, batch, entropy=False, hidden=False).log_probs
         return replace(_score(model, batch, entropy, hidden), ref_log_probs=ref_log_probs)
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import nn
 
+from llm_data.arguments import require_tokenizer
 from llm_data.auditing.checks import audit
 from llm_data.auditing.report import Finding
 from llm_data.durable import replacing
-from llm_data.files.writing import require_tokenizer
 from llm_data.record.trajectories import Trajectories
 from llm_replay.buffer import ReplayBuffer
 from llm_replay.viewer.episodes import episodes_of

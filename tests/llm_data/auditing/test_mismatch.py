@@ -162,9 +162,9 @@ def test_ids_that_were_not_the_sampled_ones_are_named_from_where_they_part(run, 
         pieces = run.tokenizer.encode(text[:2]) + run.tokenizer.encode(text[2:])
         replies[row] = (reply[:at] + pieces + reply[at + 1 :])[: len(reply)]
     findings = found(run, rows, replies)
-    assert findings.keys() == {"retokenised_text"}
-    assert findings["retokenised_text"].rows == list(split)
-    assert findings["retokenised_text"].tokens[-1][1] == len(run.rollouts.prompts[row]) + at
+    assert findings.keys() == {"retokenized_text"}
+    assert findings["retokenized_text"].rows == list(split)
+    assert findings["retokenized_text"].tokens[-1][1] == len(run.rollouts.prompts[row]) + at
 
 
 def test_the_model_exposes_a_single_filled_zero(run):
@@ -181,7 +181,7 @@ def test_rows_that_say_they_are_renormalised_are_a_remark(run):
     batch.rows.log_prob_top_k = 12
     report = audit(batch, run.model)
     assert report.findings == []
-    assert "renormalised_rows" in [remark.fault for remark in report.remarks]
+    assert "renormalized_rows" in [remark.fault for remark in report.remarks]
 
 
 def test_the_model_and_the_batch_are_left_as_they_were(tokenizer):

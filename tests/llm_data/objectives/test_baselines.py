@@ -94,3 +94,8 @@ def test_equal_values_whiten_to_exactly_zero(value, count):
 def test_whiten_takes_a_mask_of_zeros_and_ones():
     white = whiten(torch.tensor([9.0, 1, 2, 3]), torch.tensor([0, 1, 1, 1]))
     assert white.tolist() == pytest.approx([0, -1, 0, 1])
+
+
+def test_a_preset_is_not_taken_for_scale():
+    with pytest.raises(TypeError, match="scale must be True or False, not str"):
+        group_advantages(Trajectories.from_lists([[1, 2]], [[0, 1]], reward=[1.0]), "dr_grpo")

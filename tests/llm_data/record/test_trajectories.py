@@ -189,3 +189,15 @@ def test_repr(batch):
         "  tokens.extra.values: torch.float32 [5]\n"
         "  tokens.extra.experts: torch.int64 [5, 2]"
     )
+
+
+@given(batches(), st.data())
+def test_groups_and_episodes_gather_their_rows_in_order(batch, data):
+    ids = data.draw(st.lists(st.integers(-1, 2), min_size=len(batch), max_size=len(batch)))
+    rows = range(len(batch))
+    firsts = [row for row in rows if ids[row] == -1 or ids[row] not in ids[:row]]
+    sets = [[first] if ids[first] == -1 else [r for r in rows if ids[r] == ids[first]] for first in firsts]
+    by_group, by_episode = batch.copy(), batch.copy()
+    by_group.rows.group_id = by_episode.rows.episode_id = torch.tensor(ids, dtype=torch.int64)
+    assert by_group.groups() == [by_group[members] for members in sets]
+    assert by_episode.episodes() == [by_episode[members] for members in sets]

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_data import Trajectories, gather_scores, pack, score
+from llm_data import Trajectories, gather_scores, pack, policy_loss, score, sft_loss
 from tests.llm_data.scoring.models import (
     WORDS,
     assert_same_gradient,
@@ -206,3 +206,23 @@ def test_a_gpu_gives_the_scores_of_the_cpu(kind, options, batch_device):
     assert log_probs.device.type == batch_device
     torch.testing.assert_close(log_probs.cpu(), expected, atol=1e-3, rtol=0)
     assert_same_gradient(gradient(model, weighted(log_probs)).cpu(), expected_gradient, 1e-3)
+
+
+def test_rows_without_log_probs_train_at_temperature_one_and_give_no_ratio(model):
+    batch = Trajectories.from_lists([[3, 4, 5, 6]], [[0, 0, 1, 1]], [[0, 0, -1.0, -2.0]])
+    batch.rows.log_prob_temperature, batch.rows.log_prob_top_k, batch.rows.advantage = [0.5], [5], [1.0]
+    before, plain = batch.clone(), batch.without_log_probs()
+    plain.validate()
+    expected = model(batch.tokens.ids[None], labels=torch.tensor([[-100, -100, 5, 6]])).loss
+    torch.testing.assert_close(sft_loss(score(model, plain), plain).loss, expected)
+    with pytest.raises(ValueError, match="no recorded log-prob"):
+        policy_loss(score(model, plain), plain)
+    assert batch == before
+
+
+def test_the_reference_runs_with_dropout_off_and_keeps_its_mode(model):
+    reference, batch = tiny_model(seed=1, attention_dropout=0.5), forest()
+    expected = score(reference, batch).log_probs
+    reference.train()
+    torch.testing.assert_close(score(model, batch, reference=reference).ref_log_probs, expected)
+    assert all(module.training for module in reference.modules())
