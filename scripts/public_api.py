@@ -42,9 +42,16 @@ def exported() -> dict[str, list[Member]]:
 
 
 def members(owner: Member) -> dict[str, Member]:
-    """The public members of a class, with those that it inherits from our own classes."""
-    found = owner.all_members if owner.is_class else {}
-    return {name: member for name, member in found.items() if name[0] != "_" or name in PROTOCOLS}
+    """The public members of a class, with those that it inherits from our own classes.
+
+    One whose name cannot be private, such as a tensorclass's field, begins its docstring with "Internal".
+    """
+    return {
+        name: member
+        for name, member in (owner.all_members if owner.is_class else {}).items()
+        if (name[0] != "_" or name in PROTOCOLS)
+        and not (member.docstring and member.docstring.value.startswith("Internal"))
+    }
 
 
 def returned() -> list[griffe.Class]:
