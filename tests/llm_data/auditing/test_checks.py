@@ -296,7 +296,7 @@ def test_arguments_of_the_wrong_kind_are_named(lists, tokenizer):
         audit(lists)
     with pytest.raises(TypeError, match="tokenizer="):
         audit(Trajectories.from_lists(**lists), tokenizer)
-    with pytest.raises(TypeError, match="must be a tokenizer.*not str"):
+    with pytest.raises(TypeError, match=r"must be a tokenizer.*not str"):
         audit(Trajectories.from_lists(**lists), tokenizer="a/name")
 
 
