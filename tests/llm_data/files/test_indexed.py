@@ -16,7 +16,9 @@ ROWS = [[5, 65_535, 0], [], [7]]
 
 @pytest.fixture(scope="module")
 def megatron():
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), pytest.MonkeyPatch.context() as patch:
+        # Megatron names it on import, its data sets never use it, and torch 2.16 has dropped it.
+        patch.setattr(torch.jit, "script", lambda function: function, raising=False)
         return pytest.importorskip("megatron.core.datasets.indexed_dataset")
 
 

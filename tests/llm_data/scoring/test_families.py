@@ -19,6 +19,8 @@ from tests.llm_data.scoring.models import (
 
 MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# transformers 5.17 gives Gemma 2 SDPA by default, which leaves the attention's cap out.
+SOFT_CAPS = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "attn_implementation": "eager"}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 4}
 VISION = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
@@ -32,7 +34,7 @@ ON_THE_TREE = {
     "qwen2": ("qwen2", {"use_sliding_window": True, **MIXED}),
     "qwen3": ("qwen3", {}),
     "mistral": ("mistral", {"sliding_window": 7}),
-    "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **MIXED}),
+    "gemma2": ("gemma2", {**SOFT_CAPS, **MIXED}),
     "gemma3": ("gemma3_text", MIXED),
     "gemma3 with vision": (
         "gemma3",
