@@ -54,8 +54,9 @@ def stage(name: str, *, tokens: int = 0) -> Span:
 
     It works in any thread or task, and records nothing while no timer runs.
     """
-    require_type("name", name, str, "a string")
-    require_numbers(tokens=tokens)
+    if type(name) is not str or type(tokens) is not int:  # a turn marks several stages, so look cheaply first
+        require_type("name", name, str, "a string")
+        require_numbers(tokens=tokens)
     return Span(name, tokens, None)
 
 
@@ -167,7 +168,7 @@ class StageTimer:
                 self._trainer_stack.remove(span)
             if self._trainer is not None:
                 tokens = int(span.tokens)  # often a mask's sum, which no logger or JSON would take
-                self._passes.append(Pass(span._name, tokens, start, stop, on_trainer))
+                self._passes.append((span._name, tokens, start, stop, on_trainer))
                 self._totals[span._name].tokens += tokens
                 self._totals[span._name].calls += 1
 

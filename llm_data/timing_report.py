@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 
 @dataclass(slots=True)
@@ -24,14 +24,8 @@ class StageTotals:
         return self.tokens / self.busy if self.busy else 0.0
 
 
-class Pass(NamedTuple):
-    """One finished pass through a stage."""
-
-    name: str
-    tokens: int
-    start: float
-    stop: float
-    on_trainer: bool
+Pass = tuple[str, int, float, float, bool]
+"""One finished pass through a stage: its name, tokens, start and stop, and whether the trainer made it."""
 
 
 def flat_numbers(lines: Mapping[str, StageTotals], prefix: str) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Episodes, as rows of pieces, to ``Trajectories``."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from llm_data.chat.layout import Piece, Sample
-from llm_data.record.fields import DTYPES, FIELDS, Finish, new_ids
+from llm_data.record.fields import DTYPES, FIELDS, Finish
 from llm_data.record.info import info_columns
 from llm_data.record.trajectories import Trajectories
 
@@ -19,7 +20,8 @@ _TURN_FIELDS = ("role", "start", "stop", "reward", "finish")
 
 
 def new_id() -> int:
-    return int(new_ids(1))
+    """One id, as ``new_ids`` gives. A tensor for each would slow every episode."""
+    return secrets.randbits(63)
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ leave the window in order, so a run's batches do not depend on which episode was
 import asyncio
 import contextlib
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -165,7 +166,7 @@ class Scheduler:
     def _keeps(self, group: Trajectories) -> bool:
         """Whether to hand ``group`` over. It raises once too many in a row have had nothing to teach."""
         kept = self._schedule.keeps(group)
-        failed = group.rows.reward.isnan().all() and all("errors" in info for info in group.info)
+        failed = all(map(math.isnan, group.rows.reward.tolist())) and all("errors" in i for i in group.info)
         self._useless_in_a_row = 0 if kept and not failed else self._useless_in_a_row + 1
         if self._useless_in_a_row >= (most := self._schedule.max_drops):
             self._useless_in_a_row = 0

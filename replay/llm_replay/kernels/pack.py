@@ -18,6 +18,7 @@ Fields = tuple[int, int, int]
 
 # What is measured of each row before it is packed: the columns of ``facts``.
 SIZE, OMITTED, PIECES, RUNS, OLDEST, NEWEST, POLICY_TOKENS = FACTS = range(7)
+_BLOCK = 32
 
 
 @helper
@@ -28,6 +29,15 @@ def _run_at(fields: Fields, start: int, end: int) -> tuple[int, int, int]:
     implied = NAN_BITS if mask else 0
     stored = load(uint32, log_probs, start) != implied
     stop = start + 1
+    # A block has no branch, so it is compared by vector instructions. The run's end is then found singly.
+    while stop + _BLOCK <= end:
+        unlike = False
+        for at in range(stop, stop + _BLOCK):
+            unlike |= (load(uint8, masks, at) != mask) | (load(int32, versions, at) != version)
+            unlike |= (load(uint32, log_probs, at) != uint32(implied)) != stored
+        if unlike:
+            break
+        stop += _BLOCK
     while (
         stop < end
         and load(uint8, masks, stop) == mask

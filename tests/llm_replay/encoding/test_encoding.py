@@ -63,3 +63,16 @@ def test_token_counts_past_32_bits():
     entries["tokens"], entries["flags"] = 2**30 - 1, STARTS_GROUP
     index.add(0, entries, np.zeros(8, np.int64), 1, 0)
     assert index.tokens == 7 * (2**30 - 1)
+
+
+def test_a_long_run_ends_exactly_where_any_one_field_changes():
+    length = 100  # several of the kernel's blocks, and a rest
+    for field, changed in [("mask", False), ("version", 1), ("log_probs", torch.nan)]:
+        values = {"mask": True, "version": 0, "log_probs": 0.0}
+        square = {name: torch.full((length, length), value) for name, value in values.items()}
+        square[field].fill_diagonal_(changed)
+        flat = {name: values.ravel() for name, values in square.items()}
+        batch = Trajectories.from_flat(torch.arange(length**2), torch.arange(length + 1) * length, **flat)
+        buffer = ReplayBuffer(ListStorage(length))
+        buffer.extend(batch)
+        assert buffer[:] == batch
