@@ -140,12 +140,20 @@ def picked(values: Tensor, real: Tensor) -> Tensor:
 
 def from_tokens(tokens: Tokens, real: Tensor, pad_id: int) -> LLMData:
     """Whole rows, laid into the slots where ``real`` is true."""
-    require_type("pad_id", pad_id, SupportsIndex, "an id, such as the tokenizer's eos_token_id")
+    require_type("pad_id", pad_id, (int, SupportsIndex), "an id, such as the tokenizer's eos_token_id")
+
+    def lay(values: Tensor, fill: float) -> Tensor:
+        if not values.is_cpu or values.requires_grad:
+            return spread(values, real, fill)
+        padded = values.new_full(real.shape, fill)
+        padded.numpy()[real.numpy()] = values.numpy()  # NumPy copies whole runs, where torch goes one by one
+        return padded
+
     return LLMData(
-        tokens=spread(tokens.ids, real, pad_id),
+        tokens=lay(tokens.ids, pad_id),
         attention_mask=real,
-        response_mask=spread(tokens.mask, real, False),
-        log_probs=spread(tokens.log_probs, real, 0.0),
+        response_mask=lay(tokens.mask, False),
+        log_probs=lay(tokens.log_probs, 0.0),
         batch_size=[len(real)],
     )
 

@@ -102,7 +102,10 @@ class _RingShelf(Shelf):
         start = self._free_span(size)
         if start is None:
             start = self._grow(size, is_full=head > self.index.head)
-        self.ring[start : start + size] = torch.from_numpy(chunk.data)
+        if self.ring.is_cpu:  # NumPy's copy is one memcpy, and quicker than torch's.
+            self.ring.numpy()[start : start + size] = chunk.data
+        else:
+            self.ring[start : start + size] = torch.from_numpy(chunk.data)
         self._chunks.append((first_key + len(chunk.entries), start, start + size))
         self.schema = schema
         version = max(self.index.version, chunk.newest)
