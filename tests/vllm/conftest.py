@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -46,7 +47,10 @@ def llm(model_folder):
 
     from tests.vllm.engines import ENGINE_ARGS
 
-    return LLM(str(model_folder), **ENGINE_ARGS)
+    with pytest.MonkeyPatch.context() as patch:
+        # On a CPU, vLLM searches every loaded module, and trips on this one if a test has used numba.
+        patch.delitem(sys.modules, "llvmlite.binding.ffi", raising=False)
+        return LLM(str(model_folder), **ENGINE_ARGS)
 
 
 @pytest.fixture(scope="session")
