@@ -37,9 +37,9 @@ def tokenize_chats(
     """One episode a chat, with the mask true on each assistant message and its stop token.
 
     A chat is one row, with the ids of ``apply_chat_template``, unless the template rewrites earlier turns.
-    Then it is several, so that each reply is trained after the context that a model would have had. An
-    assistant message with ``"weight": 0`` is not trained. A preference pair becomes a group of two episodes,
-    with rewards 1 and 0.
+    Then it is several, so that each reply is trained after the context that a model would have had. For the
+    same reason, a token that would span a reply's edge is split there. An assistant message with
+    ``"weight": 0`` is not trained. A preference pair becomes a group of two episodes, with rewards 1 and 0.
 
     Args:
         chats: from ``read_chats``, or lists of messages, or dicts of "messages", "tools" and other columns.

@@ -220,4 +220,11 @@ def test_finished_chats_train_each_reply_once_and_nothing_else(name, kind, style
         assert not any(message["content"] in text for message in messages[::2])
         assert text.endswith((">", "]")) or index == len(messages) - 1
     if len(batch) == 1 and kind == "plain":
-        assert batch.tokens.ids.tolist() == tokenizer.encode(whole, add_special_tokens=False)
+        expected = tokenizer.encode(whole, add_special_tokens=False)
+        opening = attempt(tokenizer, messages[:1], tools, prompt=True)
+        prompt = tokenizer.encode(opening, add_special_tokens=False)
+        if whole.startswith(opening) and expected[: len(prompt)] != prompt:
+            # A token of the whole text spans the reply's start. The model is given the prompt's own ids.
+            assert (spans[0][0], tokenizer.decode(batch.tokens.ids)) == (prompt, whole)
+        else:
+            assert batch.tokens.ids.tolist() == expected
