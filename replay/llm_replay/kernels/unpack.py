@@ -11,8 +11,8 @@ from llm_replay.encoding import layout
 from llm_replay.encoding.layout import HEADER_SIZE, NAN_BITS, RUN_FLAG_BITS, RUN_LOG_PROBS, RUN_MASK
 from llm_replay.kernels.memory import copy, fill, helper, load, prefetch, store
 
-_WARM_BYTES = 1024
-"""Past this much of a span, the processor's own prefetcher has caught on."""
+_WARM_BYTES = 4096
+"""Past this much of a span, the processor's own prefetcher has caught on. Less slows rows of a few KiB."""
 
 
 @kernel
