@@ -142,7 +142,15 @@ def test_an_error_reaches_the_trainer_and_the_batch_can_be_tried_again(tokenizer
     assert [prompts_of(batch) for batch in collector] == [[0, 1, 2]]
 
 
-def test_ctrl_c_cancels_the_episodes_and_loses_no_prompt(policy):
+@pytest.fixture
+def ctrl_c():
+    """Let SIGINT raise, as in a terminal. A shell starts its background jobs with it ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_cancels_the_episodes_and_loses_no_prompt(policy, ctrl_c):
     started, cancelled = [], []
 
     async def user(messages, info):
@@ -162,7 +170,7 @@ def test_ctrl_c_cancels_the_episodes_and_loses_no_prompt(policy):
     assert [prompts_of(batch) for batch in collector] == [[0, 1, 2]]
 
 
-def test_ctrl_c_inside_a_forward_pass_changes_no_sample(tokenizer):
+def test_ctrl_c_inside_a_forward_pass_changes_no_sample(tokenizer, ctrl_c):
     model, calls = tiny_model(vocab_size=len(tokenizer)), itertools.count()
 
     def collector():
