@@ -9,14 +9,11 @@ what it adds to the peak of a process. Full logits of that size do not fit in a 
 measured on a quarter of the tokens, and multiplied by 4. The kept sets have 20 ids a token.
 """
 
-import contextlib
-import sys
-import tempfile
-
 import torch
 import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
 
-from benchmarks.peers.grpo_loops import LEARNING_RATE, PROMPTS, SAMPLES, TOKENS, load, updater
+from benchmarks.peers.grpo_loops import Workload, load, ours, trl
 from benchmarks.peers.grpo_step import measure
 from benchmarks.peers.harness import Remote, Row, race
 from benchmarks.peers.scoring import HEAD_TOKENS, HEAD_WORDS, head_inputs, our_head
@@ -34,7 +31,8 @@ def run():
     yield race(
         "the head on kept sets", kept_sets(), {"our head on the whole vocabulary": our_head()}, rounds=1
     )
-    yield Row("step", "s", measure(ours, 2)[0], "TRL DistillationTrainer", measure(trl, 2)[0])
+    seconds, theirs = (measure(loop, 2, with_teacher).seconds for loop in (ours, trl))
+    yield Row("step", "s", seconds, "TRL DistillationTrainer", theirs)
 
 
 def divergence_rows():
@@ -88,64 +86,6 @@ def kept_sets(size=20):
     )
 
 
-def load_teacher():
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(TEACHER, dtype=torch.float32)
-
-
-def ours(steps, done):
-    from llm_data import backward, distillation_loss
-    from llm_envs import ChatEnv, Collector, Sampling, TransformersPolicy
-
-    (model, tokenizer, chats), teacher = load(), load_teacher()
-    policy = TransformersPolicy(model, tokenizer, Sampling(max_new_tokens=TOKENS, stop_ids=()))
-    update = updater(model)
-    with Collector(
-        ChatEnv(chats), policy, group_size=SAMPLES, groups_per_batch=PROMPTS, seed=0, epochs=steps
-    ) as collector:
-        for batch in collector:
-            assert batch.tokens.mask.sum() == PROMPTS * SAMPLES * TOKENS
-            backward(model, batch, distillation_loss, teacher=teacher)
-            update()
-            collector.update_weights(model)
-            done()
-
-
-def trl(steps, done):
-    from datasets import Dataset
-    from transformers import TrainerCallback
-    from trl import DistillationConfig, DistillationTrainer
-
-    class Done(TrainerCallback):
-        def on_step_end(self, *args, **kwargs):
-            done()
-
-    model, tokenizer, chats = load()
-    folder = tempfile.TemporaryDirectory()
-    config = DistillationConfig(
-        folder.name,
-        max_steps=steps,
-        per_device_train_batch_size=PROMPTS * SAMPLES,
-        max_completion_length=TOKENS,
-        generation_kwargs={"min_new_tokens": TOKENS},
-        beta=1.0,  # the reverse KL
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=True,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    trainer = DistillationTrainer(
-        model,
-        load_teacher(),
-        args=config,
-        train_dataset=Dataset.from_dict({"prompt": chats * SAMPLES}),
-        processing_class=tokenizer,
-        callbacks=[Done()],
-    )
-    with folder, contextlib.redirect_stdout(sys.stderr):
-        trainer.train()
+def with_teacher():
+    teacher = AutoModelForCausalLM.from_pretrained(TEACHER, dtype=torch.float32)
+    return Workload(*load(), teacher=teacher)

@@ -1,14 +1,18 @@
-"""The same GRPO step, written four ways. Each takes ``steps`` steps and calls ``done`` after each.
+"""The same step, written four ways. Each takes ``steps`` steps of a workload, and calls ``done`` after each.
 
-Each imports its own library, so that a process's memory holds no other.
+``done`` is told the tokens in the step's rows, where the loop knows them. Each loop imports its own library,
+so that a process's memory holds no other.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import sys
 import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -22,6 +26,33 @@ STAND_INS = [
     "How many rolls did the bakery make altogether on Monday and Tuesday?",
     "A plumber charges $36 an hour. Today, she worked for only 40 minutes. How much did she charge?",
 ]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What one step samples and trains on. TorchRL and the bare loop take only the defaults."""
+
+    model: Any
+    tokenizer: Any
+    """Or a processor."""
+    chats: list
+    lengths: tuple[int, ...] = (TOKENS,) * SAMPLES
+    """The tokens in each reply to a prompt, whatever the model would prefer."""
+    turns: int = 1
+    """An episode's replies are all of one length. Each but the last is read as a call of ``tool``."""
+    tool: Any = None
+    teacher: Any = None
+    """With one, the loss is the reverse KL, and there is no reward."""
+    trl_rows: int | None = None
+    """The rows in a micro-batch of TRL's, which pads each to its longest. By default, all."""
+
+    @property
+    def trained_tokens(self):
+        return len(self.chats) * sum(self.lengths) * self.turns
+
+    def as_call(self, text):
+        call = {"type": "function", "function": {"name": self.tool.__name__, "arguments": {}}}
+        return {"role": "assistant", "content": text, "tool_calls": [call]}
 
 
 def load():
@@ -65,78 +96,147 @@ def padded_prompts(tokenizer, chats):
     return encoded["input_ids"], encoded["attention_mask"]
 
 
-def ours(steps, done):
-    from llm_data import backward, group_advantages, policy_loss
-    from llm_envs import ChatEnv, Collector, Sampling, TransformersPolicy
+def ours(work, steps, done):
+    from llm_data import backward, distillation_loss, group_advantages, policy_loss
+    from llm_envs import ChatEnv, Collector, Limits
     from llm_replay import GroupSampler, LazyTensorStorage, ReplayBuffer
 
-    model, tokenizer, chats = load()
-    env = ChatEnv(chats, reward=lambda messages, info: reward(messages[-1]["content"]))
-    policy = TransformersPolicy(model, tokenizer, Sampling(max_new_tokens=TOKENS, stop_ids=()))
+    def rewarded(messages, info):
+        return reward(next(m["content"] for m in reversed(messages) if m["role"] == "assistant"))
+
+    model, prompts, agent = work.model, len(work.chats), {}
+    if work.tool:
+        agent = {"tools": [work.tool], "parser": lambda text, _: work.as_call(text), "append_only": True}
+    env = ChatEnv(work.chats, reward=rewarded, limits=Limits(turns=work.turns), **agent)
+    processor = work.tokenizer if hasattr(work.tokenizer, "image_processor") else None
     buffer = ReplayBuffer(LazyTensorStorage(1024), GroupSampler(max_lag=1, max_uses=1))
-    update = updater(model)
+    update, policy = updater(model), policy_with_set_lengths(work)
     with Collector(
-        env, policy, group_size=SAMPLES, groups_per_batch=PROMPTS, seed=0, epochs=steps
+        env, policy, group_size=SAMPLES, groups_per_batch=prompts, seed=0, epochs=steps
     ) as collector:
         for fresh in collector:
             buffer.extend(fresh)
-            batch = buffer.sample(PROMPTS)
-            assert batch.tokens.mask.sum() == PROMPTS * SAMPLES * TOKENS
-            batch.rows.advantage = group_advantages(batch)
-            assert batch.rows.advantage.all()  # or backward would leave the row out
-            backward(model, batch, policy_loss, max_tokens=4096)
+            batch = buffer.sample(prompts)
+            assert batch.tokens.mask.sum() == work.trained_tokens
+            if work.teacher:
+                backward(model, batch, distillation_loss, teacher=work.teacher)
+            else:
+                batch.rows.advantage = group_advantages(batch)
+                assert batch.rows.advantage.all()  # or backward would leave the row out
+                backward(model, batch, policy_loss, max_tokens=4096, processor=processor)
             update()
             collector.update_weights(model)
-            done()
+            done(len(batch.tokens.ids))
 
 
-def trl(steps, done):
+def policy_with_set_lengths(work):
+    from llm_data import Finish
+    from llm_envs import Sampling, TransformersPolicy
+
+    unused, by_opening, starts = itertools.cycle(work.lengths), {}, set()
+
+    class SetLengths(TransformersPolicy):
+        async def generate(self, request):
+            """An episode's later turns are known by the opening of its first reply."""
+            openings = (tuple(request.prompt_ids[start : start + 4]) for start in starts)
+            length = next(filter(None, map(by_opening.get, openings)), None)
+            first, length = length is None, length or next(unused)
+            reply = await super().generate(replace(request, max_new_tokens=length))
+            if work.turns == 1:
+                return reply
+            if first:
+                starts.add(len(request.prompt_ids))
+                by_opening[tuple(reply.ids[:4])] = length
+            return replace(reply, ids=[*reply.ids[:-1], self.tokenizer.eos_token_id], finish=Finish.STOP)
+
+    return SetLengths(work.model, work.tokenizer, Sampling(max_new_tokens=max(work.lengths), stop_ids=()))
+
+
+def trl(work, steps, done):
     from datasets import Dataset
     from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+    from trl import DistillationConfig, DistillationTrainer, GRPOConfig, GRPOTrainer
 
     class Done(TrainerCallback):
-        def on_step_end(self, *args, **kwargs):
-            done()
+        def on_step_end(self, args, state, control, **kwargs):
+            done(seen.pop() if seen else None)
 
-    model, tokenizer, chats = load()
-    folder = tempfile.TemporaryDirectory()
-    config = GRPOConfig(
-        folder.name,
-        max_steps=steps,
-        per_device_train_batch_size=PROMPTS * SAMPLES,
-        num_generations=SAMPLES,
-        max_completion_length=TOKENS,
-        generation_kwargs={"min_new_tokens": TOKENS},
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=True,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    trainer = GRPOTrainer(
-        model,
-        reward_funcs=lambda completions, **_: [reward(reply[-1]["content"]) for reply in completions],
-        args=config,
-        train_dataset=Dataset.from_dict({"prompt": chats}),
-        processing_class=tokenizer,
-        callbacks=[Done()],
-    )
+    def rewarded(completions, completion_ids, **_):
+        rewards = [reward(reply[-1]["content"]) for reply in completions]
+        assert torch.tensor(rewards).view(-1, SAMPLES).std(1).all()
+        seen.append(sum(map(len, completion_ids)) + prompt_tokens[0])
+        prompt_tokens.clear()
+        return rewards
+
+    folder, rows, seen = tempfile.TemporaryDirectory(), len(work.chats) * SAMPLES, []
+    prompt_tokens = generate_set_lengths(work)
+    longest = max(work.lengths) if work.turns == 1 else work.model.config.max_position_embeddings
+    options = {
+        "max_steps": steps,
+        "per_device_train_batch_size": work.trl_rows or rows,
+        "gradient_accumulation_steps": rows // (work.trl_rows or rows),
+        "max_completion_length": longest,
+        "generation_kwargs": dict.fromkeys(("min_new_tokens", "max_new_tokens"), max(work.lengths)),
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "gradient_checkpointing": False,
+        "bf16": False,  # the model's own dtype, with no autocast
+        "use_cpu": work.model.device.type == "cpu",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    shared = {"processing_class": work.tokenizer, "callbacks": [Done()]}
+    if work.teacher:
+        config = DistillationConfig(folder.name, beta=1.0, **options)  # the reverse KL
+        prompts = Dataset.from_dict({"prompt": work.chats * SAMPLES})
+        trainer = DistillationTrainer(work.model, work.teacher, args=config, train_dataset=prompts, **shared)
+    else:
+        if work.tool:
+            shared["tools"], options["max_tool_calling_iterations"] = [work.tool], work.turns - 1
+            tokenizer = work.tokenizer
+            tokenizer.response_template = "any reply is a call"
+            tokenizer.parse_response = lambda ids, **_: work.as_call(tokenizer.decode(ids))
+        config = GRPOConfig(folder.name, num_generations=SAMPLES, **options)
+        # The chats are looked up, since Arrow cannot hold a message with a picture.
+        prompts = Dataset.from_dict({"n": range(len(work.chats))})
+        prompts.set_transform(lambda numbers: {"prompt": [work.chats[n] for n in numbers["n"]]})
+        trainer = GRPOTrainer(work.model, rewarded, args=config, train_dataset=prompts, **shared)
     with folder, contextlib.redirect_stdout(sys.stderr):
         trainer.train()
 
 
-def torchrl(steps, done):
+def generate_set_lengths(work):
+    """Make the model's ``generate`` end each reply at its length. Gives each call's prompt tokens."""
+    generate, prompt_tokens = work.model.generate, []
+    stop = getattr(work.tokenizer, "tokenizer", work.tokenizer).eos_token_id
+    ending = work.turns > 1 or len(set(work.lengths)) > 1
+
+    def ended(**inputs):
+        start = inputs["input_ids"].shape[1]
+        prompt_tokens.append(int(inputs["attention_mask"].sum()))
+
+        def end(ids, scores):
+            for sample, length in enumerate(work.lengths):
+                if ids.shape[1] - start == length - 1:
+                    scores[sample::SAMPLES] = -torch.inf
+                    scores[sample::SAMPLES, stop] = 0
+            return scores
+
+        return generate(**inputs, logits_processor=[end] if ending else None)
+
+    work.model.generate = ended
+    return prompt_tokens
+
+
+def torchrl(work, steps, done):
     """Its token mode, which skips the parsing of chat histories, with no environment or buffer around it."""
     from tensordict import TensorDict, set_list_to_stack
     from torchrl.modules.llm import TransformersWrapper
     from torchrl.objectives.llm import GRPOLoss
 
     set_list_to_stack(True).set()
-    model, tokenizer, chats = load()
+    model, tokenizer, chats = work.model, work.tokenizer, work.chats
     model.generation_config.update(do_sample=True, top_k=0)  # The wrapper refuses 0; the default is 50.
     mode = {"tokenizer": tokenizer, "input_mode": "tokens", "pad_output": True}
     sampling = {"do_sample": True, "min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
@@ -164,11 +264,11 @@ def torchrl(steps, done):
 
     for _ in range(steps):
         step()
-        done()
+        done(None)
 
 
-def bare(steps, done):
-    model, tokenizer, chats = load()
+def bare(work, steps, done):
+    model, tokenizer, chats = work.model, work.tokenizer, work.chats
     update = updater(model)
 
     def prefill():
@@ -203,4 +303,4 @@ def bare(steps, done):
 
     for _ in range(steps):
         step()
-        done()
+        done(None)

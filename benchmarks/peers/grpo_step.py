@@ -13,6 +13,9 @@ two that are timed (one for TorchRL and the bare loop). TRL runs straight after 
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import torch
 
 from benchmarks.peers import grpo_loops
 from benchmarks.peers.harness import Row, peak_bytes
@@ -24,25 +27,45 @@ PEERS = [
 ]
 
 
-def time_steps(loop, steps):
-    """Seconds a step, from the end of the first step to the end of the last, and peak bytes."""
-    ends = []
-    loop(steps, lambda: ends.append(time.perf_counter()))
-    return (ends[-1] - ends[0]) / (len(ends) - 1), peak_bytes()
+class Steps(NamedTuple):
+    seconds: float
+    """A step, from the end of the first to the end of the last."""
+    peak: int
+    tokens: int | None
+    """In the last step's rows."""
 
 
-def measure(loop, steps):
+def smollm():
+    return grpo_loops.Workload(*grpo_loops.load())
+
+
+def time_steps(loop, steps, make):
+    work, ends = make(), []
+    gpu = work.model.device.type == "cuda"
+
+    def done(tokens):
+        if gpu:
+            torch.cuda.synchronize()
+        ends.append((time.perf_counter(), tokens))
+
+    loop(work, steps, done)
+    peak = torch.cuda.max_memory_allocated() if gpu else peak_bytes()
+    return Steps((ends[-1][0] - ends[0][0]) / (len(ends) - 1), peak, ends[-1][1])
+
+
+def measure(loop, steps, make=smollm):
+    """Run the loop on the workload that ``make`` gives, in a new process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(time_steps, loop, steps).result()
+        return process.submit(time_steps, loop, steps, make).result()
 
 
 def run():
     step = f"step, {'GSM8K' if grpo_loops.GSM8K.exists() else 'stand-in'} prompts"
-    our_seconds, our_peak = measure(grpo_loops.ours, 3)
+    our_seconds, our_peak, _ = measure(grpo_loops.ours, 3)
     failures = []
     for peer, loop, steps in PEERS:
         try:
-            seconds, peak = measure(loop, steps)
+            seconds, peak, _ = measure(loop, steps)
         except Exception as error:  # Even a peer that runs out of memory must not cost the others' figures.
             failures.append(error)
             yield Row(step, "s", our_seconds, peer, note=f"the peer failed with {type(error).__name__}")

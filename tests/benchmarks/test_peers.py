@@ -80,7 +80,7 @@ def test_a_peer_that_fails_its_grpo_step_costs_no_other_figure(monkeypatch):
     def measure(loop, steps):
         if loop is grpo_loops.trl:
             raise MemoryError
-        return (1, 100) if loop is grpo_loops.ours else (2, 400)
+        return (1, 100, None) if loop is grpo_loops.ours else (2, 400, None)
 
     monkeypatch.setattr(grpo_step, "measure", measure)
     rows = []
