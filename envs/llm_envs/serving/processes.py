@@ -27,7 +27,8 @@ _SECRET_NAME = re.compile(
     r"|^GIT_CONFIG_(COUNT|VALUE_\d+)$",  # Git fails if these come without their GIT_CONFIG_KEY_n.
     re.IGNORECASE,
 )
-_SECRET_VALUE = re.compile(r"(sk-|hf_|gsk_|xai-|AIza|ghp_|github_pat_)[\w-]{8,}")
+_SECRET_VALUE = re.compile(r"(sk-|hf_|gsk_|xai-|AIza|ghp_|github_pat_)[\w-]{8,}|.*://[^/\s:@]*:[^/\s]+@.*")
+"""A provider's key, or a URL with a password."""
 _MOST_OUTPUT = 2**20
 _EXIT_SECONDS = 2.0
 

@@ -241,6 +241,7 @@ def test_a_command_gets_its_prompt_as_text_and_no_secret(qwen, monkeypatch):
     for name in secrets:
         monkeypatch.setenv(name, "not-for-agents")
     monkeypatch.setenv("ODD_NAME", "sk-not-for-agents")
+    monkeypatch.setenv("DATABASE_URL", "postgres://me:not-for-agents@db:5432/runs")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     code = "say('Hi'); print(json.dumps([sys.argv[1:], sys.stdin.read(), dict(os.environ)]))"
     text = "$(touch x); {info.id} \"é'"
