@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from llm_envs.environments.protocol import Prompt
 from llm_envs.serving.processes import MARK, Processes, command_environ
+from llm_envs.serving.shared_keys import watch_connections
 from llm_envs.threads.calling import call
 from llm_envs.threads.loop import start_loop
 
@@ -52,8 +53,8 @@ Agent: TypeAlias = Callable[[Prompt, Endpoint], Any] | Sequence[str]
 class RunningAgent:
     """What stands in an ``Episode``'s place. The episode loop calls ``close``, however the episode ends."""
 
-    def __init__(self, agent: Agent, environ: Mapping[str, str]) -> None:
-        self._agent, self._environ = agent, environ
+    def __init__(self, agent: Agent, environ: Mapping[str, str], runs_alone: bool) -> None:
+        self._agent, self._environ, self._runs_alone = agent, environ, runs_alone
         self._endpoint: Endpoint | None = None
         self._processes: Processes | None = None
         self._ended: Future[None] | None = None
@@ -80,6 +81,8 @@ class RunningAgent:
 
     async def _call(self, agent: Callable[..., Any], prompt: Prompt, endpoint: Endpoint) -> Any:
         self._ended = Future()
+        if not self._runs_alone:
+            watch_connections(endpoint.base_url, endpoint.api_key)
         try:
             return await call(agent, prompt, endpoint)
         except (SystemExit, KeyboardInterrupt) as error:

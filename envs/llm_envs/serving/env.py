@@ -25,6 +25,7 @@ from llm_envs.serving.processes import arguments
 from llm_envs.serving.rules import Rules
 from llm_envs.serving.server import Server
 from llm_envs.serving.session import Session
+from llm_envs.serving.shared_keys import check_key
 from llm_envs.threads.calling import call
 
 RESULT = "agent_result"
@@ -58,7 +59,7 @@ class _AgentRun(EpisodeRun):
                 messages[:] = await call(inlined, messages, env._transcript_options["fetch"])
         session = Session(self._dialogue, self._limits, env._rules)
         endpoint = Endpoint(self._server.url, session.model)
-        session.check = functools.partial(_check_key_is_own, endpoint.api_key, self._server)
+        session.check = functools.partial(check_key, endpoint.api_key, self._server.accounts)
         self._server.accounts[endpoint.api_key] = session
         outcome.info[RESULT] = None
         agent = asyncio.ensure_future(episode.play(self._prompt, endpoint))
@@ -111,14 +112,6 @@ class _AgentRun(EpisodeRun):
         self.outcome.messages = branches[-1].dialogue.messages
         if any(isinstance(reward, TurnReward) for reward in self._env._rubric._per_episode.values()):
             self.outcome.turn_messages = [branch.dialogue.messages for branch in branches]
-
-
-def _check_key_is_own(key: str, server: Server) -> None:
-    if len(server.accounts) > 1 and key in map(os.environ.get, ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")):
-        raise RuntimeError(
-            "An agent has put its key in os.environ, which episodes share, so one's replies could be scored "
-            "as another's. Give the key to the client, run the agent as a command, or pass max_agents=1."
-        )
 
 
 async def _server(host: str) -> Server:
@@ -189,7 +182,7 @@ class AgentEnv(Env):
         self._rules = Rules(agent_sampling, frozenset(ignore_fields))
         super().__init__(
             prompts,
-            cast(Any, functools.partial(RunningAgent, self._agent, self._environ)),
+            cast(Any, functools.partial(RunningAgent, self._agent, self._environ, self._max_agents == 1)),
             reward,
             limits=limits,
             append_only=append_only,

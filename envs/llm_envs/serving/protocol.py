@@ -53,6 +53,7 @@ class ChatRequest:
         prefill: whether a last assistant message is continued even if it is an earlier reply.
         history: what a later request that names this one's reply stands for, less that reply.
         is_retry: whether the client says that it has sent this request before.
+        sender_key: the key of the episode whose agent sent it, where that is known.
     """
 
     messages: list[Message]
@@ -68,6 +69,7 @@ class ChatRequest:
     prefill: bool = False
     history: list[Message] | None = None
     is_retry: bool = False
+    sender_key: str | None = None
 
 
 class Call(NamedTuple):

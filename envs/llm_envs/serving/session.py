@@ -45,8 +45,8 @@ class Session:
         """From the first to the latest of the attempts that were lost since a reply was last delivered."""
         self.stopped: asyncio.Future[Finish | Exception] = asyncio.get_running_loop().create_future()
         """The limit that ended the episode, or the policy's error."""
-        self.check: Callable[[], None] = lambda: None
-        """Called before each reply is sampled. What it raises is a fault of the run, as the policy's is."""
+        self.check: Callable[[ChatRequest], None] = lambda request: None
+        """Called on each request. A ``RuntimeError`` from it stops the run."""
         self.is_full = False
         """Whether the latest request was too long for the context."""
 
@@ -58,6 +58,10 @@ class Session:
 
     def accept(self, request: ChatRequest) -> "_Exchange":
         self._check_open()
+        try:
+            self.check(request)
+        except RuntimeError as error:
+            raise self._fail(error) from None
         self.is_full = False
         try:
             context = self.contexts.of(request)
@@ -136,6 +140,11 @@ class Session:
             self.stopped.set_result(finish)
         return Refusal(Cause.LIMIT, f"The episode has reached its limit of {limit}.")
 
+    def _fail(self, error: Exception) -> Refusal:
+        if not self.stopped.done():
+            self.stopped.set_result(error)
+        return Refusal(Cause.SERVER, f"Sampling failed ({describe(error)}).")
+
 
 @dataclass(eq=False)
 class _Exchange:
@@ -169,9 +178,7 @@ class _Exchange:
         error = None if self.task.cancelled() else self.task.exception()
         self._check_wanted()
         if isinstance(error, Exception) and not isinstance(error, Refusal):
-            if not self.session.stopped.done():
-                self.session.stopped.set_result(error)
-            raise Refusal(Cause.SERVER, f"Sampling failed ({describe(error)}).")
+            raise self.session._fail(error)
         self.reply.choices = [choice for choice, _ in self.task.result()]
 
     def deliver(self) -> None:
@@ -199,7 +206,6 @@ class _Exchange:
             raise Refusal(Cause.BUSY, "A retry of this request has taken its place.")
 
     async def _sample_all(self) -> list[tuple[Choice, Node]]:
-        self.session.check()
         if len(self.draws) == 1:  # A further task would cost three more turns of the event loop.
             return [await self._sample(self.draws[0])]
         return await together(map(self._sample, self.draws))
