@@ -1,7 +1,7 @@
 """A model's parts, found by structure under any wrappers: PEFT, DDP, FSDP2 and ``torch.compile``."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -41,13 +41,12 @@ class ModelParts:
     @property
     def sharded(self) -> bool:
         """Whether it is under FSDP2, where every pass needs all the ranks."""
-        return _distributed() and any(hasattr(m, "set_requires_gradient_sync") for m in self.modules)
+        return bool(fsdp_units(self.modules))
 
     @property
     def reduces(self) -> bool:
         """Whether a backward pass reduces its gradients with other ranks'."""
-        ddp = nn.parallel.DistributedDataParallel
-        return self.sharded or (_distributed() and any(isinstance(m, ddp) for m in self.modules))
+        return self.sharded or ddp_among(self.modules) is not None
 
     @property
     def device(self) -> torch.device:
@@ -64,6 +63,16 @@ def _modules_of(model: nn.Module) -> list[nn.Module]:
             found[module] = None
             pending += reversed(module._modules.values())
     return list(found)
+
+
+def fsdp_units(modules: Iterable[nn.Module]) -> list[Any]:
+    """Those of the modules that ``fully_shard`` was called on."""
+    return [m for m in modules if hasattr(type(m), "set_requires_gradient_sync")] if _distributed() else []
+
+
+def ddp_among(modules: Iterable[nn.Module]) -> nn.parallel.DistributedDataParallel | None:
+    wrappers = (m for m in modules if isinstance(m, nn.parallel.DistributedDataParallel))
+    return next(wrappers, None) if _distributed() else None
 
 
 def _distributed() -> bool:

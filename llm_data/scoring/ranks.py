@@ -3,13 +3,12 @@
 import enum
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
+from llm_data.models.parts import ddp_among, fsdp_units
 from llm_data.record.totals import all_reduced
 
 
@@ -26,10 +25,7 @@ class Ranks:
 
     def __init__(self, model: nn.Module, group: "dist.ProcessGroup | None") -> None:
         self.group = group
-        active = dist.is_available() and dist.is_initialized()
-        modules = list(model.modules()) if active else []
-        ddp = next((m for m in modules if isinstance(m, DistributedDataParallel)), None)
-        self.sharded: list[Any] = [m for m in modules if hasattr(m, "set_requires_gradient_sync")]
+        ddp, self.sharded = ddp_among(model.modules()), fsdp_units(model.modules())
         self.reduces = ddp is not None or bool(self.sharded)
         self.inner: nn.Module = model if ddp is None else ddp.module
         """The model past DDP, whose passes involve no other rank."""

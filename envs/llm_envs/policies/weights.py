@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from llm_data.models.parts import unwrap
+from llm_data.models.sharding import shards_of
 
 Weights: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | str | os.PathLike[str]
 """A model, its state dict, or a folder written by ``save_pretrained``."""
@@ -29,6 +30,7 @@ def fingerprint(model: nn.Module, *, addresses: bool = False) -> object:
     """
     states = [vars(module) for module in model.modules()]
     own = {id(p): p for state in states for p in state["_parameters"].values() if p is not None}
+    own |= {key: shard.tensor for key, shard in shards_of(model).items()}
     parameters = [getattr(p, "_local_tensor", p) for p in own.values()]
     if not parameters or any(p.is_meta for p in parameters):
         return None
@@ -37,7 +39,7 @@ def fingerprint(model: nn.Module, *, addresses: bool = False) -> object:
         if len({(p.device, p.dtype) for p in parameters}) > 1:
             samples = [sample.to(parameters[0].device, torch.float32) for sample in samples]
         values = torch.cat(samples).float().cpu().numpy().tobytes()
-    writes = [0 if p.is_inference() else p._version for p in parameters]
+    writes = [0 if p.is_inference() else p._version for p in own.values()]
     switches = [repr(state[name]) for state in states for name in _ADAPTER_SWITCHES if name in state]
     return writes, switches, values, [p.data_ptr() for p in parameters] if addresses else []
 
