@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from llm_data.chat.processor import is_processor, tokenizer_of
 from llm_data.models.images import require_vision
 from llm_data.models.parts import unwrap
 from llm_data.models.settings import context_limit, eos_ids
+from llm_data.models.sharding import is_sharded
 from llm_data.models.twin import clone
 from llm_data.record.fields import Finish
 from llm_envs.policies.protocol import Distribution, Reply, Request, Sampling
@@ -25,6 +27,7 @@ from llm_envs.policies.sampling import (
     token_budget,
 )
 from llm_envs.policies.transformers.engines import Engines
+from llm_envs.policies.transformers.gathered import GatheredModel
 from llm_envs.policies.transformers.sampler import sample
 from llm_envs.policies.transformers.sequence import PromptImages, Sequence
 from llm_envs.policies.transformers.weights import with_weights
@@ -55,7 +58,7 @@ class TransformersPolicy:
     gives the same.
 
     Args:
-        model: a causal language model, which may be compiled, a PEFT model or inside DDP.
+        model: a causal language model, which may be compiled, a PEFT model, or under DDP or FSDP2.
         tokenizer: the model's transformers tokenizer, or its processor if prompts may hold images.
         sampling: how replies are sampled. By default, ``Sampling()``.
         context_length: the most tokens in a prompt and its reply. By default, the model's own limit.
@@ -89,10 +92,6 @@ class TransformersPolicy:
         model = unwrap(model)
         if not hasattr(model, "generate") or model.config.is_encoder_decoder:
             raise TypeError(f"TransformersPolicy needs a causal language model, not {type(model).__name__}")
-        if any(hasattr(parameter, "full_tensor") for parameter in model.parameters()):
-            raise TypeError(
-                "The model is sharded. Give the policy a whole copy, and send it full state dicts"
-            )
         if max_batch_size < 1 or min(cache_tokens, cache_states) < 0:
             raise ValueError(
                 f"Expected {max_batch_size=} above 0, and {cache_tokens=} and {cache_states=} at least 0"
@@ -113,6 +112,9 @@ class TransformersPolicy:
         self._model, self._owns_model = model, False
         self._engine: Engines | None = None
         self._fingerprint: object = None
+        self._sharded = GatheredModel(model, self._lock, self._drop_cache) if is_sharded(model) else None
+        if self._sharded is not None:
+            self._model, self._owns_model = self._sharded.model, True
 
     async def generate(self, request: Request) -> Reply:
         """Sample the reply to ``request``, in one batch with the others that are under way."""
@@ -142,12 +144,23 @@ class TransformersPolicy:
     def snapshot(self) -> None:
         """Sample from a copy of the model from now on, so that the model may be trained meanwhile."""
         with self._lock:
-            if not self._owns_model:
+            if self._sharded is not None:
+                self._sharded.keep()
+            elif not self._owns_model:
                 self._model, self._owns_model, self._engine = clone(self._model), True, None
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """A block in which each rank of a sharded model holds its weights whole. All must enter it.
+
+        Collectors and ``evaluate`` do so by themselves. For any other model, it does nothing.
+        """
+        return nullcontext() if self._sharded is None else self._sharded.gathered()
 
     @property
     def shared_model(self) -> torch.nn.Module | None:
         """The trainer's model while the policy reads its tensors, and None once it has a copy."""
+        if self._sharded is not None:
+            return self._sharded.shared_model
         return None if self._owns_model else self._model
 
     async def close(self) -> None:
@@ -176,7 +189,9 @@ class TransformersPolicy:
     def _load(self, weights: Weights, version: int) -> None:
         with self._lock:
             self._engine = None
-            if unwrap(weights) is not self._model:
+            if self._sharded is not None:
+                self._model = self._sharded.load(weights)
+            elif unwrap(weights) is not self._model:
                 self._model = with_weights(self._model, weights, in_place=self._owns_model)
                 self._owns_model = True
             self.version = version
@@ -213,7 +228,9 @@ class TransformersPolicy:
         """Sample a token for each sequence, and return the replies that it ends."""
         # Autocast belongs to a thread, and steps run now on the trainer's and now on a worker.
         with self._lock, torch.autocast(self._model.device.type, enabled=False):
-            if was_idle and not self._owns_model:
+            if self._sharded is not None:
+                self._sharded.require_current(was_idle)
+            elif was_idle and not self._owns_model:
                 self._notice_training()
             # A step that fails leaves its cache half written, so the engine is kept only on success.
             engine, self._engine = self._engine, None
