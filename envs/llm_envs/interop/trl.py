@@ -21,6 +21,7 @@ from llm_envs.hashing import stable_hash
 from llm_envs.interop.trl_images import TrainerImages
 from llm_envs.policies.protocol import Policy
 from llm_envs.policies.transformers.policy import TransformersPolicy
+from llm_envs.policies.weights import fingerprint
 from llm_envs.threads.calling import together
 from llm_envs.threads.loop import run
 
@@ -53,6 +54,7 @@ class TRLRollouts:
     ) -> None:
         self._env, self._policy, self._seed, self._on_batch = env, policy, seed, on_batch
         self._step = -1
+        self._fingerprint: object = None
         self._corrected: Any = None
         self._images: TrainerImages | None = None
         self._samples = itertools.count()
@@ -92,9 +94,7 @@ class TRLRollouts:
         if trainer is not self._corrected and _skips_correction(trainer, self._policy):
             _apply_correction(trainer)
             self._corrected = trainer
-        if (step := trainer.state.global_step) != self._step:
-            run(self._policy.update_weights(trainer.accelerator.unwrap_model(trainer.model), step))
-            self._step, self._samples = step, itertools.count()
+        self._update_weights(trainer)
         jobs = list(self._jobs(prompts, trainer))
         groups = together(play_group(self._env, self._policy, job.prompt, job.seeds) for job in jobs)
         batch = Trajectories.cat(run(groups))
@@ -108,8 +108,18 @@ class TRLRollouts:
             self._on_batch(batch)
         return _for_trl(batch, self._policy.tokenizer.eos_token_id or 0, self._pass_images(batch, trainer))
 
+    def _update_weights(self, trainer: Any) -> None:
+        """The weights can change while the step does not, as when the trainer loads its best model."""
+        model, step = trainer.accelerator.unwrap_model(trainer.model), trainer.state.global_step
+        current = fingerprint(model)
+        if (step, current) != (self._step, self._fingerprint):
+            run(self._policy.update_weights(model, step))
+        if step != self._step:
+            self._samples = itertools.count()
+        self._step, self._fingerprint = step, current
+
     def _pass_images(self, batch: Trajectories, trainer: Any) -> list[int]:
-        """Give the trainer each row's images, and say how many of the row's tokens its model can read."""
+        """Give the trainer each row's images, and return how many of the row's tokens it can read."""
         rows, lengths = row_images(batch.columns()), batch.lengths.tolist()
         if self._images is None or self._images.trainer is not trainer:
             if any(rows):

@@ -94,6 +94,20 @@ def test_grpo_trainer_steps_on_the_tokens_that_were_sampled(model, tokenizer, ma
     assert not model.lm_head.weight.equal(before)
 
 
+def test_the_policy_gets_weights_that_change_within_a_step(model, tokenizer, make_trainer):
+    class Counting(ScriptedPolicy):
+        async def update_weights(self, weights, version):
+            received.append(weights.lm_head.weight.sum().item())
+
+    received, rollouts = [], TRLRollouts(chat_env(append_only=True), Counting(tokenizer))
+    trainer, prompts = make_trainer(rollouts), list(rollouts.dataset()["prompt"])
+    for _ in range(2):
+        rollouts(prompts, trainer)
+    model.load_state_dict({name: torch.zeros_like(values) for name, values in model.state_dict().items()})
+    rollouts(prompts, trainer)
+    assert len(received) == 2 and received[0] != received[1] == 0
+
+
 def test_an_episode_with_no_reply_is_unscored_and_untrained(tokenizer, make_trainer):
     trainer = make_trainer(TRLRollouts(chat_env(), ScriptedPolicy(tokenizer, context_length=4)))
     trainer.train()
