@@ -1,8 +1,9 @@
 """The gap between sampler and trainer, split by cause.
 
-The whole is the mean gap to a trainer that replays nothing: its own weights and experts, and the full softmax
-at temperature 1. The causes are then replayed one after another, each on top of those before, and a cause's
-share is the part of the whole that goes with it. So the shares add up to 1.
+The total is the mean gap to a trainer that uses its own weights and experts, and the full softmax at
+temperature 1. The causes are then replayed one after another, each on top of those before. A cause's share is
+the part of the total that replaying it removes, so the shares add up to 1. Where causes interact, the shares
+depend on that order.
 """
 
 from collections.abc import Mapping
@@ -63,7 +64,9 @@ def split_gap(
     sums = {name: errors[at].sum() - errors[at + 1].sum() for at, name in enumerate(names)}
 
     versions, left = arrays.batch.tokens.version.numpy()[taken], errors[-1].copy()
-    shifted = arrays.per_row(_flagged(arrays, ("shifted_log_probs",))) > 0  # the filler at one end included
+    shifted = (
+        arrays.per_row(_flagged(arrays, ("shifted_log_probs",))) > 0
+    )  # Whole rows, for the fill value at one end.
     other = (_flagged(arrays, _OTHER_FAULTS) | shifted[arrays.row])[taken]
     stale = ~other & (
         ((versions >= 0) & (versions != compared.version)) | _flagged(arrays, ("other_weights",))[taken]
@@ -71,7 +74,7 @@ def split_gap(
     for version in older.keys() & set(versions[stale].tolist()):
         own = stale & (versions == version)
         with evaluating(older[version]):
-            left[own] = replays.errors(steps[-1], older[version], np.flatnonzero(taken)[own])
+            left[own] = replays.errors_under(older[version], steps[-1], np.flatnonzero(taken)[own])
         stale &= ~own
     # Without their weights, stale tokens are taken to be as precise as the rest, and the excess is staleness.
     fresh = ~stale & ~other
@@ -83,18 +86,18 @@ def split_gap(
         "other": left[other].sum(),
     }
 
-    variants = {
-        "temperature": "fitted" if "temperature" in fitted else "recorded",
-        "truncation": "unrecorded" if replays.cut.any() else "recorded",
-        "precision": "mixture" if not replays.has_routes and route_sites_of(ModelParts(model)) else "",
-        "stale_weights": "" if fresh.any() else "alone",
+    suffixes = {
+        "temperature": "/fitted" if "temperature" in fitted else "",
+        "truncation": "/unrecorded" if replays.truncated.any() else "",
+        "precision": "/mixture" if not replays.has_routes and route_sites_of(ModelParts(model)) else "",
+        "stale_weights": "" if fresh.any() else "/all",
     }
     whole, count = errors[0].sum(), int(taken.sum())
     causes = {
         name: Cause(
             share=float(total / whole) if whole else 0.0,
             gap=float(total / count),
-            change=CHANGES[name, variants.get(name, "")],
+            change=CHANGES[name + suffixes.get(name, "")],
         )
         for name, total in sums.items()
     }
@@ -114,23 +117,25 @@ class _Replays:
         self.has_routes = routes is not None and bool((routes >= 0).any())
         self._has_support = bool(arrays.has_support[taken].any())
         is_cut = (settings["top_k"] > 0) | (settings["top_p"] < 1)
-        self.cut: Array = taken & is_cut[arrays.row] & ~arrays.has_support
-        """[T]: the tokens that were sampled under top-k or top-p, and have no kept set to say which ids."""
+        self.truncated: Array = taken & is_cut[arrays.row] & ~arrays.has_support
+        """[T]: the tokens whose log-probs reflect top-k or top-p, and that have no kept set."""
         self._scored = {self._key(Replay(arrays.log_prob_temperature)): expected[self._places]}
-        self._own_cuts: Array | None = None
+        self._own_gains: Array | None = None
 
-    def errors(self, replay: Replay, model: Any = None, places: Array | None = None) -> Array:
-        """For all taken tokens under the audited model, or for some ``places`` under another."""
-        if places is not None:
-            values = self._score(model, replay, places) + self._cuts(model, places)
-            return self._distance(values, places)
+    def errors_under(self, model: Any, replay: Replay, places: Array) -> Array:
+        """The gaps at ``places`` under another version of the model."""
+        values = self._score(model, replay, places) + self._truncation_gains(model, places)
+        return self._distance(values, places)
+
+    def errors(self, replay: Replay) -> Array:
+        """The gaps of all the taken tokens, under the audited model."""
         if (key := self._key(replay)) not in self._scored:
             self._scored[key] = self._score(self._model, replay, self._places)
         values = self._scored[key]
         if replay.support:
-            if self._own_cuts is None:
-                self._own_cuts = self._cuts(self._model, self._places)
-            values = values + self._own_cuts
+            if self._own_gains is None:
+                self._own_gains = self._truncation_gains(self._model, self._places)
+            values = values + self._own_gains
         return self._distance(values, self._places)
 
     def _distance(self, values: Array, places: Array) -> Array:
@@ -146,10 +151,10 @@ class _Replays:
         values: Array = model_log_probs(self._arrays, model, rows, replay)[places]
         return values
 
-    def _cuts(self, model: Any, places: Array) -> Array:
-        """How much top-k and top-p raise each log-prob, where the ids that they kept must be worked out."""
-        arrays, raised = self._arrays, np.zeros(len(self.cut), np.float32)
-        cut = places[self.cut[places]]
+    def _truncation_gains(self, model: Any, places: Array) -> Array:
+        """How much top-k and top-p raise each log-prob, worked out from the logits. 0 where none applies."""
+        arrays, raised = self._arrays, np.zeros(len(self.truncated), np.float32)
+        cut = places[self.truncated[places]]
         for row in np.unique(arrays.row[cut]).tolist():
             setting = Setting(*(self._settings[name][row].item() for name in Setting._fields))
             own = cut[arrays.row[cut] == row]
@@ -169,7 +174,7 @@ def _settings(arrays: AuditArrays, judged: Array) -> tuple[dict[str, Array], set
     is_judged = arrays.per_row(judged) > 0
     findings = [(_FITTED[found.fault], found) for found in arrays.findings if found.fault in _FITTED]
     for name, finding in findings:
-        if len(finding.rows) >= 0.8 * is_judged.sum():  # it is the sampler's, so older versions had it too
+        if len(finding.rows) >= 0.8 * is_judged.sum():  # Assume that unjudged rows had it too.
             settings[name][~is_judged] = finding.details[name]
         settings[name][finding.rows] = finding.details[name]
     return settings, {name for name, _ in findings}

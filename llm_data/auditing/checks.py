@@ -34,6 +34,11 @@ def audit(
 ) -> AuditReport:
     """Look for silent faults in rollouts, and say what each is, where, and what usually puts it right.
 
+    A model scores every row, with the kept sets and experts that the row recorded. A row with images needs
+    the processor, and is left out if its images have a finding. If any log-prob is more than 1e-3 off, the
+    first 64 reply tokens of up to 48 rows are run again for their logits. A temperature, top-k or top-p is
+    fitted to those, and is reported only if it brings them within noise and a chance fit is unlikely.
+
     Args:
         batch: the rollouts. Ids, a mask and log-probs are enough.
         model: the transformers model that is said to have sampled them. It is left as it was found.
@@ -41,8 +46,8 @@ def audit(
         version: the policy version of the model, and the one that lag is measured from. It defaults to the
             newest in the batch. Tokens of other versions are not expected to match the model.
         max_lag: the most that a token may lag. Without it, stale tokens draw only a remark.
-        noise: the mean gap a token that sound sampling leaves between your sampler and the model. It defaults
-            to an estimate for bfloat16.
+        noise: the usual mean gap between your sampler's log-probs and the model's. By default it is the
+            rounding of bfloat16, estimated from each token's logits, temperature and uncertainty.
         processor: a vision model's processor, which also gives the tokenizer.
         older_models: the models of other versions, by version. The split of the gap then replays stale
             weights, where it would otherwise estimate their share.
@@ -105,9 +110,8 @@ def _check_tokens(arrays: AuditArrays, tokenizer: Any) -> tuple[Array, Array]:
     """Check the mask. Returns [T] the trained tokens that were not sampled, and [B] rows that look cut."""
     if tokenizer is None:
         arrays.skipped.append("Padding, stop tokens, BOS and the template's headers: no tokenizer was given.")
-        return masks.check_prompts(arrays, None, np.zeros_like(arrays.mask)), np.zeros(
-            len(arrays.batch), bool
-        )
+        prompt = masks.check_prompts(arrays, None, np.zeros_like(arrays.mask))
+        return prompt, np.zeros(len(arrays.batch), bool)
     markers = read_markers(tokenizer)
     padding = masks.check_padding(arrays, markers)
     prompt = masks.check_prompts(arrays, markers, padding)

@@ -71,30 +71,27 @@ REMEDIES = {
     ),
 }
 
-# What to change about each cause of the gap, by its name and by what the audit knows of it.
+# What to change about each cause of the gap. A name with a suffix is a special case of its cause.
 CHANGES = {
-    (
-        "temperature",
-        "recorded",
-    ): "score replays it. In another trainer, divide the logits by the temperature.",
-    ("temperature", "fitted"): REMEDIES["wrong_temperature"],
-    ("truncation", "recorded"): "score replays the kept sets. For another trainer, turn top-k and top-p off.",
-    ("truncation", "unrecorded"): "Sample with record_support=True, or turn top-k and top-p off.",
-    ("routes", ""): "score replays the recorded experts. In another trainer, turn on its routing replay.",
-    ("stale_weights", ""): (
+    "temperature": "score replays it. In another trainer, divide the logits by the temperature.",
+    "temperature/fitted": REMEDIES["wrong_temperature"],
+    "truncation": "score replays the kept sets. For another trainer, turn top-k and top-p off.",
+    "truncation/unrecorded": "Sample with record_support=True, or turn top-k and top-p off.",
+    "routes": "score replays the recorded experts. In another trainer, turn on its routing replay.",
+    "stale_weights": (
         "Update the sampler's weights more often, draw with a max_lag, or let policy_loss correct for it."
     ),
-    ("stale_weights", "alone"): (
+    "stale_weights/all": (
         "No token is of the model's version, so this share includes precision. Pass older_models to tell them"
         " apart. Update the sampler's weights more often, or draw with a max_lag."
     ),
-    ("precision", ""): (
+    "precision": (
         "Run the sampler and the trainer in one type, with a float32 head; float16 rounds less than bfloat16."
         " Or pass correction_cap to policy_loss."
     ),
-    ("precision", "mixture"): (
+    "precision/mixture": (
         "Rounding makes this mixture's routers pick other experts, and the batch does not say which. Sample"
         " with record_routes=True, and audit again."
     ),
-    ("other", ""): "See the findings: these log-probs are shifted or filled in, or their ids were changed.",
+    "other": "See the findings: these log-probs are shifted or filled in, or their ids were changed.",
 }

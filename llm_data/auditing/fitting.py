@@ -12,9 +12,9 @@ _TEMPERATURES = torch.logspace(-1.3, 0.6, 20)
 
 
 class Logits(NamedTuple):
-    """Next-token logits in brief: the largest 256 as they are, and the rest as a histogram.
+    """A summary of next-token logits: the largest 256 as they are, and the rest as a histogram.
 
-    That gives a softmax at any temperature to about 1e-3, in a hundredth of the room.
+    That gives a softmax at any temperature to about 1e-3, in a hundredth of the memory.
     """
 
     levels: Tensor  # [n, 384], falling, less the largest logit
@@ -33,7 +33,7 @@ class Setting(NamedTuple):
 
 
 def summarised(logits: Tensor, ids: Tensor) -> Logits:
-    """[n, V] ``logits`` in brief, with the ``ids`` that were sampled from them."""
+    """A summary of [n, V] ``logits``, with the ``ids`` that were sampled from them."""
     top, top_ids = logits.topk(min(_EXACT, logits.shape[1]))
     best = top[:, :1]
     levels = (logits - best).clamp(min=-1e4)

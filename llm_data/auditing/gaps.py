@@ -79,7 +79,7 @@ def _allowed(total: Any, squares: Any) -> Any:
 
 
 def with_noise(gaps: Gaps, logits: Logits, mean_gap: float | None) -> Gaps:
-    """``gaps`` with the noise that leaves this mean gap, or else with that of a bfloat16 engine."""
+    """``gaps`` with a noise level that accounts for ``mean_gap``, or else with a bfloat16 engine's."""
     if mean_gap is not None:
         return replace(gaps, noise=mean_gap / float((gaps.uncertainty / gaps.temperature).mean()))
     # bfloat16 keeps 8 bits of each logit, and rounds in every layer too. The floor is about the usual gap
@@ -88,7 +88,7 @@ def with_noise(gaps: Gaps, logits: Logits, mean_gap: float | None) -> Gaps:
 
 
 class Replay(NamedTuple):
-    """What of a batch's record a model is scored with."""
+    """The temperature to score at, and whether to use the recorded kept sets and routes."""
 
     temperature: Array  # [B]
     support: bool = True

@@ -27,16 +27,14 @@ def check_images(arrays: AuditArrays, processor: Processor | None) -> Array:
             inside[start:stop] = True
             form = ids[image.start : image.stop].tobytes() + bytes(np.array(image.grid))
             other, other_form = first_seen.setdefault((image.digest, image.processor), (row, form))
+            fault = None
             if isinstance(size := size_of(image.digest, image.data), str):
                 fault = "damaged_image", size
             elif processor is not None:
-                fault = _against(processor, image, size, ids)
-            else:
-                fault = (
-                    "image_placeholders",
-                    f"row {other} has others for the same file" * (form != other_form),
-                )
-            if fault[1]:
+                fault = _processor_fault(processor, image, size, ids)
+            elif form != other_form:
+                fault = "image_placeholders", f"row {other} has other placeholders for the same file"
+            if fault:
                 faults[fault[0]].append((start, stop, f"Row {row}, image {number}: {fault[1].rstrip('.')}."))
     if processor is None:
         arrays.skipped.append(
@@ -68,8 +66,10 @@ def _size(digest: int, data: bytes) -> tuple[int, int] | str:
     return width, height
 
 
-def _against(processor: Processor, image: PromptImage, size: tuple[int, int], ids: Array) -> tuple[str, str]:
-    """A fault and its description, which is empty if the image is as this processor would record it."""
+def _processor_fault(
+    processor: Processor, image: PromptImage, size: tuple[int, int], ids: Array
+) -> tuple[str, str] | None:
+    """A fault and its description, or None if the image is as this processor would record it."""
     fault = "image_settings"
     try:
         require_settings(processor, image)
@@ -77,7 +77,7 @@ def _against(processor: Processor, image: PromptImage, size: tuple[int, int], id
         require_placeholders(processor.placeholders(size), image, ids)
     except ImageError as error:
         return fault, str(error)
-    return fault, ""
+    return None
 
 
 def _without_image(arrays: AuditArrays, processor: Processor, inside: Array) -> Array:

@@ -79,7 +79,7 @@ def check_padding(arrays: AuditArrays, markers: Markers) -> Array:
     pad = arrays.mask & (arrays.ids == markers.pad)
     stop = arrays.mask & np.isin(arrays.ids, markers.stops)
     padding: Array = pad & arrays.previous(pad | stop, False)
-    # The first of a run pads too, unless it is the reply's own stop token.
+    # The first pad id of a run is padding too, unless it is the reply's own stop token.
     padding |= pad & arrays.following(padding, False) & (~stop | arrays.opens_row)
     # Whatever the tokenizer's pad id, one id repeated from a stop token to the end of the row is padding.
     starts, stops = arrays.runs(arrays.mask & (arrays.ids == arrays.following(arrays.ids, -1)))
@@ -92,7 +92,7 @@ def check_padding(arrays: AuditArrays, markers: Markers) -> Array:
 
 
 def _at_the_cap(arrays: AuditArrays) -> Array:
-    """For each reply, whether it shares the greatest length with another: the mark of a cap on tokens."""
+    """For each reply, whether it ties for the longest, as replies that hit a cap on tokens do."""
     lengths = arrays.reply_stops - arrays.reply_starts
     longest: Array = lengths == lengths.max(initial=0)
     return longest if longest.sum() > 1 else np.zeros_like(longest)

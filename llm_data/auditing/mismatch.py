@@ -1,7 +1,7 @@
 """Why recorded log-probs differ from a model's.
 
-Each explanation is tried in turn, and takes the rows that it accounts for: a shift, then a temperature or a
-cut of the vocabulary. Rows that are still beyond rounding either agree up to some token, as text that was
+Each explanation is tried in turn, and takes the rows that it accounts for: a shift, then a temperature,
+top-k or top-p. Rows that are still beyond rounding either agree up to some token, as text that was
 tokenized again does, or differ throughout, as under other weights.
 """
 
@@ -105,10 +105,8 @@ def _rescored(setting: Setting, gaps: Gaps, logits: Logits) -> Gaps:
 
 def _candidate_sets(sample: Gaps) -> Iterator[Array]:
     """The sets of tokens to fit: the rows beyond noise, all inexact rows, and the worst row by itself."""
-    off, inexact = (
-        np.isin(sample.rows, sample.rows_beyond_noise()),
-        ~np.isin(sample.rows, _exact_rows(sample)),
-    )
+    off = np.isin(sample.rows, sample.rows_beyond_noise())
+    inexact = ~np.isin(sample.rows, _exact_rows(sample))
     if off.any():
         yield off
     if (inexact & ~off).any():

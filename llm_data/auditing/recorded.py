@@ -8,7 +8,9 @@ from llm_data.auditing.arrays import AuditArrays
 from llm_data.kernels.arrays import Array
 from llm_data.record.fields import Role
 
-ROUNDING = 1e-4  # how far above 0 arithmetic can leave a log-prob
+# How far above 0 arithmetic can leave a log-prob. Constructors refuse values above 1e-3, but an assignment to
+# ``tokens.log_probs`` or a format 1 file can hold them.
+ROUNDING = 1e-4
 IMPOSSIBLE = -1000.0  # no sampler draws a token this unlikely
 NEARLY_SURE = -1e-5
 
@@ -30,10 +32,9 @@ def check_values(arrays: AuditArrays) -> None:
             if flags.any():
                 evidence = f"{flags.sum():,} of {mask.sum():,} trained tokens have no log-prob."
                 notes.append(arrays.on_tokens("missing_log_probs", flags, evidence))
-    if (
-        arrays.renormalised.any()
-        and (cut := arrays.renormalised & (arrays.per_row(mask & ~arrays.has_support) > 0)).any()
-    ):
+    if not arrays.renormalised.any():
+        return
+    if (cut := arrays.renormalised & (arrays.per_row(mask & ~arrays.has_support) > 0)).any():
         evidence = "These rows' log-probs were renormalised by top-k or top-p, and they have no kept sets."
         arrays.remarks.append(arrays.on_rows("renormalized_rows", cut, evidence))
 
@@ -127,7 +128,7 @@ def _first_tokens_filled(arrays: AuditArrays, first: Array, rest: Array) -> bool
 
 
 def report_zeros(arrays: AuditArrays, filled: Array) -> None:
-    """Name a lone 0 at the start of a reply apart from other filled-in zeros."""
+    """A lone 0 at the start of a reply is reported separately, since it has a cause of its own."""
     first = filled & ~arrays.previous(arrays.mask, False) & ~arrays.following(filled, False)
     if first.any():
         evidence = (

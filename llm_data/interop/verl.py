@@ -48,7 +48,8 @@ def to_verl(
     """The batch as a ``DataProto``, in the layout that verl's agent loop gives its trainer.
 
     Groups become ``uid``, log-probs ``rollout_log_probs``, and rewards ``rm_scores``. The last two are
-    left out if the batch has none. A batch that verl would misread is refused.
+    left out if the batch has none. ``tokens.routes`` or ``tokens.extra["routed_experts"]`` becomes
+    ``routed_experts``. A batch that verl would misread is refused.
 
     Args:
         batch: The rows, one an episode.
@@ -110,7 +111,9 @@ def from_verl(
     """A ``DataProto`` as a batch. What ``to_verl`` made comes back exactly.
 
     ``uid`` gives the groups, and the sum of ``token_level_scores`` or ``rm_scores`` the reward. Other
-    per-token tensors go to ``tokens.extra``, and columns with one value a row to ``info``.
+    per-token tensors go to ``tokens.extra``, where ``advantages`` becomes ``advantage`` and ``ref_log_prob``
+    becomes ``ref_log_probs``. Columns with one value a row go to ``info``. If a row's own info is not a dict,
+    it then moves under the key ``"info"``.
 
     Args:
         data: A ``DataProto`` from after the rollout.

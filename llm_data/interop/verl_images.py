@@ -70,12 +70,9 @@ def with_verls_images(
     batch: Trajectories, others: Mapping[str, Any], processor: Any, images: Sequence[Sequence[Any]] | None
 ) -> Trajectories:
     """Rows that verl made, with the images whose pixels are in ``multi_modal_inputs``."""
-    pixels = [(inputs or {}).get("pixel_values") for inputs in others.get("multi_modal_inputs", ())]
-    if any(
-        key.endswith("_videos") or "audio" in key or "features" in key
-        for inputs in others.get("multi_modal_inputs", ())
-        for key in inputs or ()
-    ):
+    inputs = [row or {} for row in others.get("multi_modal_inputs", ())]
+    pixels = [row.get("pixel_values") for row in inputs]
+    if any(key.endswith("_videos") or "audio" in key or "features" in key for row in inputs for key in row):
         raise ImageError("verl's multi_modal_inputs hold video or audio, and a batch holds only images")
     if all(values is None for values in pixels):
         return batch

@@ -112,9 +112,9 @@ def _column(values: list[Any]) -> Any:
     """The inverse of ``_values``."""
     if not isinstance(values[0], Tensor):
         return NonTensorStack(*map(NonTensorData, values))
-    return (
-        torch.nested.as_nested_tensor(values, layout=torch.jagged) if values[0].ndim else torch.stack(values)
-    )
+    if values[0].ndim:
+        return torch.nested.as_nested_tensor(values, layout=torch.jagged)
+    return torch.stack(values)
 
 
 def _unpadded_row(data: Any, row: int) -> dict[str, Any]:
@@ -140,7 +140,7 @@ def _unpadded_row(data: Any, row: int) -> dict[str, Any]:
 
 
 def _tag(row: Trajectories, step: int) -> dict[str, Any]:
-    """What verl balances its ranks and measures staleness by. At ``step`` its weights are of ``step - 1``."""
+    """verl balances ranks and measures staleness by this tag. At ``step``, its version is ``step - 1``."""
     versions = row.tokens.version[row.tokens.version >= 0].tolist() or [step - 1]
     prompt, length = int(row.rows.prompt_length), int(row.lengths)
     return {
@@ -158,10 +158,8 @@ def _episodes(keys: list[str]) -> dict[str, Any]:
     """The row fields that the keys give."""
     places = [key.rsplit("_", 2) for key in keys]
     episodes = dict.fromkeys((uid, session) for uid, session, _ in places)
-    ids, sizes = (
-        dict(zip(episodes, new_ids(len(episodes)).tolist(), strict=True)),
-        Counter(uid for uid, _ in episodes),
-    )
+    ids = dict(zip(episodes, new_ids(len(episodes)).tolist(), strict=True))
+    sizes = Counter(uid for uid, _ in episodes)
     return {
         "episode_id": [ids[uid, session] for uid, session, _ in places],
         "segment": [int(segment) for *_, segment in places],

@@ -1,4 +1,4 @@
-"""What environments of observations and actions have in common, once they are played as conversations."""
+"""What the Gymnasium and OpenEnv adapters share: observations as messages, and replies as actions."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -79,5 +79,5 @@ def seed_of(prompt: Prompt) -> int:
 
 
 def refused(error: ValueError) -> Step:
-    """An untrained model writes many replies that are no action. It is told why, and may try again."""
+    """The step for a reply that is not an action. The model sees the error, and may try again."""
     return Step(f"Error: {error}")

@@ -1,1 +1,1 @@
-"""Agents that were not written for us: the endpoint that records them, and ``AgentEnv``."""
+"""``AgentEnv``, and the endpoint that records existing agents through OpenAI's and Anthropic's APIs."""

@@ -51,7 +51,7 @@ Agent: TypeAlias = Callable[[Prompt, Endpoint], Any] | Sequence[str]
 
 
 class RunningAgent:
-    """What stands in an ``Episode``'s place. The episode loop calls ``close``, however the episode ends."""
+    """An agent as an ``Episode``. The episode loop calls ``close``, however the episode ends."""
 
     def __init__(self, agent: Agent, environ: Mapping[str, str], runs_alone: bool) -> None:
         self._agent, self._environ, self._runs_alone = agent, environ, runs_alone

@@ -15,7 +15,7 @@ _CHARS_PER_TOKEN = 32
 
 
 class Context(NamedTuple):
-    """What a request's reply is sampled after."""
+    """A request's history, as the dialogue to sample from and its place in the tree of replies."""
 
     dialogue: BranchingDialogue
     parent: Node
@@ -52,7 +52,7 @@ class Contexts:
         except (TypeError, ValueError) as error:
             raise Refusal(Cause.INVALID, f"'messages' cannot be used. {error}", "messages") from None
         known: Node | None = parent
-        while known is not None:  # The client evidently has these.
+        while known is not None:  # The history shows that the client got these replies.
             known.is_lost, known = False, known.parent
         prefill = last if may_be_prefill and new else None
         return Context(dialogue, parent, new[:-1] if prefill else new, prefill, digest(parent.digest, new))

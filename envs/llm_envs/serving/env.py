@@ -32,8 +32,8 @@ RESULT = "agent_result"
 
 _WRAP_UP_SECONDS = 5.0
 _servers: dict[tuple[asyncio.AbstractEventLoop, str], tuple[Server, asyncio.Task[None]]] = {}
-_places: "weakref.WeakKeyDictionary[Env, asyncio.Semaphore]" = weakref.WeakKeyDictionary()
-"""Kept apart from the environments, which have to be pickled."""
+_agent_limits: "weakref.WeakKeyDictionary[Env, asyncio.Semaphore]" = weakref.WeakKeyDictionary()
+"""Each environment's ``max_agents``. It cannot hold the semaphore itself, since it must pickle."""
 
 
 class _AgentRun(EpisodeRun):
@@ -45,9 +45,9 @@ class _AgentRun(EpisodeRun):
     async def run(self) -> None:
         env, self.branches = self._env, []
         self._server = await _server(env._host)
-        if env not in _places:
-            _places[env] = asyncio.Semaphore(env._max_agents)
-        async with _places[env]:
+        if env not in _agent_limits:
+            _agent_limits[env] = asyncio.Semaphore(env._max_agents)
+        async with _agent_limits[env]:
             await super().run()
 
     async def _converse(self, episode: RunningAgent) -> Finish:
@@ -77,13 +77,13 @@ class _AgentRun(EpisodeRun):
     async def _watch(self, agent: asyncio.Future[Any], session: Session) -> None:
         """Wait until the agent ends, or is to be ended."""
         while not agent.done() and not session.stopped.done():
-            # An agent that hangs up on every reply is never idle, and spends none of its limits.
+            # An agent that hangs up on every reply is never idle and uses no turns, so that is timed too.
             left = self._env._idle_seconds - session.idle_seconds
-            if left <= 0 or session.losing_seconds >= self._env._idle_seconds:
+            if left <= 0 or session.undelivered_seconds >= self._env._idle_seconds:
                 return
             await asyncio.wait([agent, session.stopped], timeout=left, return_when=asyncio.FIRST_COMPLETED)
         if not agent.done() and isinstance(session.stopped.result(), Finish):
-            await asyncio.wait([agent], timeout=_WRAP_UP_SECONDS)  # It has been told, and may yet return.
+            await asyncio.wait([agent], timeout=_WRAP_UP_SECONDS)  # It got an error, and may yet return.
 
     def _ending(self, agent: asyncio.Future[Any], session: Session) -> Finish:
         error = None
@@ -97,7 +97,7 @@ class _AgentRun(EpisodeRun):
             if agent.done() and error is None:
                 plain(agent.result())  # It has to go into batch.info.
                 self.outcome.info[RESULT] = agent.result()
-            if limit is not None:  # An agent that meets a limit usually raises, which is no fault of its own.
+            if limit is not None:  # An agent usually raises at a limit, and is scored all the same.
                 return limit
             if error is not None:
                 raise error
@@ -115,7 +115,7 @@ class _AgentRun(EpisodeRun):
 
 
 async def _server(host: str) -> Server:
-    """One server for all the episodes of a process. It starts with the first, and has no key between them."""
+    """One server serves all the episodes of a process. It starts with the first, and is never stopped."""
     key = asyncio.get_running_loop(), host
     if key not in _servers:
         server = Server(host)

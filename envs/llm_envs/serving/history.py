@@ -31,15 +31,15 @@ class Node:
     branch: Branch | None = None
     asked: list[Message] = field(default_factory=list)
     """The client's messages between the parent and this reply."""
-    said: Message = field(default_factory=dict)
+    message: Message = field(default_factory=dict)
     """The reply as the client got it."""
     call_ids: list[str] = field(default_factory=list)
-    """What the transcript calls the reply's tool calls."""
+    """The ids that the transcript gave the reply's tool calls."""
     children: "list[Node]" = field(default_factory=list)
     is_lost: bool = False
     """Whether the client seems not to have got it."""
     echo: tuple[Message, int] | None = None
-    """How the client last spelled it, and ``_likeness`` of that. Most requests spell it the same."""
+    """The form in which the client last sent it back, with its ``_likeness``. This is only a cache."""
 
 
 class Place(NamedTuple):
@@ -52,7 +52,7 @@ class Place(NamedTuple):
 
 
 def locate(root: Node, messages: Sequence[Message]) -> Place:
-    """Replies that read alike may differ in their ids. The best evidence of which one the client has wins."""
+    """The deepest reply that ``messages`` continue. Of several with the same text, the closest match."""
     found, waiting = [], [(0, 0, root)]
     while waiting:
         start, likeness, node = waiting.pop()
@@ -61,7 +61,7 @@ def locate(root: Node, messages: Sequence[Message]) -> Place:
             end = start + len(child.asked)
             if end < len(messages) and _same_messages(messages[start:end], child.asked):
                 if child.echo is None or child.echo[0] != messages[end]:
-                    child.echo = messages[end], _likeness(messages[end], child.said)
+                    child.echo = messages[end], _likeness(messages[end], child.message)
                 if child.echo[1]:
                     waiting.append((end + 1, likeness + child.echo[1], child))
         if len(waiting) == count:

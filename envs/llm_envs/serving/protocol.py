@@ -51,7 +51,7 @@ class ChatRequest:
         template_options: the variables by which the client asks for more reasoning or less.
         one_call: whether the client takes only one tool call in a reply.
         prefill: whether a last assistant message is continued even if it is an earlier reply.
-        history: what a later request that names this one's reply stands for, less that reply.
+        history: the messages to keep, with the reply, for a later ``previous_response_id``.
         is_retry: whether the client says that it has sent this request before.
         sender_key: the key of the episode whose agent sent it, where that is known.
     """

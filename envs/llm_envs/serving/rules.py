@@ -1,4 +1,4 @@
-"""Whose settings hold where a request and the run differ."""
+"""Which settings apply where a request and the run differ."""
 
 import logging
 from collections.abc import Collection, Mapping

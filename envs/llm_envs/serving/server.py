@@ -36,7 +36,7 @@ class Server:
         self._web = web = require("aiohttp.web", "agents")
         self.accounts: dict[str, Account] = {}
         self._under_way: Counter[str] = Counter()
-        self._turned_away: weakref.WeakKeyDictionary[Account, int] = weakref.WeakKeyDictionary()
+        self._rate_limited: weakref.WeakKeyDictionary[Account, int] = weakref.WeakKeyDictionary()
         self._senders: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         """For a connection that a function agent opened, by its task, that agent's own key."""
         handlers: dict[tuple[str, str], _Handler] = {
@@ -96,7 +96,7 @@ class Server:
             )
         if self._under_way[key] >= MOST_REQUESTS:
             if request.headers.get(_RETRIES) == "0":
-                self._turned_away[self.accounts[key]] = self._turned_away.get(self.accounts[key], 0) + 1
+                self._rate_limited[self.accounts[key]] = self._rate_limited.get(self.accounts[key], 0) + 1
             raise Refusal(Cause.BUSY, f"A key may have at most {MOST_REQUESTS} requests under way.")
         self._under_way[key] += 1
         try:
@@ -125,9 +125,9 @@ class Server:
         api = await self._read(kind, request, account)
         api.request.sender_key = self._senders.get(request.task)
         api.request.is_retry = request.headers.get(_RETRIES, "0") != "0"
-        if api.request.is_retry and self._turned_away.get(account):
-            # Its first attempt was never accepted, so an equal request's reply is not the one that it lost.
-            self._turned_away[account] -= 1
+        if api.request.is_retry and self._rate_limited.get(account):
+            # Its first attempt got a 429, so no reply was lost and none is to be replaced.
+            self._rate_limited[account] -= 1
             api.request.is_retry = False
         exchange = account.accept(api.request)
         try:

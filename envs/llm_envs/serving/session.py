@@ -41,8 +41,8 @@ class Session:
         self._budget = asyncio.Lock() if limits.tokens else contextlib.nullcontext()
         self._last_active, self._is_closed = time.monotonic(), False
         self._first_loss: float | None = None
-        self.losing_seconds = 0.0
-        """From the first to the latest of the attempts that were lost since a reply was last delivered."""
+        self.undelivered_seconds = 0.0
+        """For how long every reply has been lost: the time from the first such loss to the latest."""
         self.stopped: asyncio.Future[Finish | Exception] = asyncio.get_running_loop().create_future()
         """The limit that ended the episode, or the policy's error."""
         self.check: Callable[[ChatRequest], None] = lambda request: None
@@ -102,7 +102,7 @@ class Session:
         """Stop sampling, and give the replies that count, in the order in which they were delivered."""
         self._is_closed = True
         delivered = sorted(self._exchanges, key=lambda exchange: exchange.delivered_at)
-        # A request's first choice comes last, where it is the conversation that rewards see.
+        # Rewards see the last reply, so put each request's first choice after its others.
         nodes = [node for exchange in delivered for node in reversed(exchange.nodes)]
         for exchange in delivered:
             if exchange.task is not None:
@@ -117,10 +117,10 @@ class Session:
 
     def _note_loss(self) -> None:
         self._first_loss = self._first_loss or time.monotonic()
-        self.losing_seconds = time.monotonic() - self._first_loss
+        self.undelivered_seconds = time.monotonic() - self._first_loss
 
     def _supersede(self, request_digest: int) -> None:
-        """A retry says that one earlier attempt was lost. If none is known to be, it is the latest."""
+        """A retry means that an earlier attempt was lost. Unless we saw which, assume the latest."""
         attempts = [e for e in self._exchanges if e.context.digest == request_digest and not e.is_retried]
         suspects = [e for e in attempts if not e.turns]
         suspects = suspects or [e for e in attempts if not any(node.children for node in e.nodes)]
@@ -186,11 +186,11 @@ class _Exchange:
         self.nodes = [node for _, node in self.task.result()]
         self.context.parent.children += self.nodes
         self.delivered_at = time.monotonic()
-        self.session._first_loss, self.session.losing_seconds = None, 0.0
+        self.session._first_loss, self.session.undelivered_seconds = None, 0.0
         if self.request.history is not None:
             history = self.request.history[: -1 if self.context.prefill else None]
-            self.session._histories[self.reply.id] = [*history, self.nodes[0].said]
-        self.request = ChatRequest(messages=[])  # Each holds a whole history, which the nodes hold once.
+            self.session._histories[self.reply.id] = [*history, self.nodes[0].message]
+        self.request = ChatRequest(messages=[])  # Free its history, which the nodes now hold.
 
     def abandon(self) -> None:
         self.is_abandoned = True
@@ -223,14 +223,14 @@ class _Exchange:
             self.tokens += len(sampled.ids) if sampled else 0
         try:
             message, index = dialogue.add_reply()
-        except Exception as error:  # as a parser's may be. It costs this request, and not the run.
+        except Exception as error:  # A user's parser may raise anything. Fail only this request.
             raise Refusal(Cause.SERVER, f"The reply could not be read ({describe(error)}).") from error
         choice = to_choice(message, request, context.prefill, sampled, stream)
         choice.finish = finish or Finish.CONTEXT
-        said, parent = as_message(choice, context.prefill), context.parent
+        delivered, parent = as_message(choice, context.prefill), context.parent
         call_ids = [str(call["id"]) for call in client_calls(message, request)]
         branch = Branch(dialogue, parent.branch, index, choice.finish)
         after = stable_hash(
-            ascii([said["content"], [call[1:] for call in choice.calls]]), seed=context.digest
+            ascii([delivered["content"], [call[1:] for call in choice.calls]]), seed=context.digest
         )
-        return choice, Node(after, parent, branch, context.asked, said, call_ids)
+        return choice, Node(after, parent, branch, context.asked, delivered, call_ids)

@@ -38,7 +38,7 @@ def typed(value: Any, place: str, *kinds: type) -> Any:
 
 
 def text_at(owner: Json, key: str, place: str) -> str:
-    """A string that is required. It is read for each message of a history, so the place is spelled late."""
+    """A required string. This runs for every message, so the place is formatted only on an error."""
     text = owner.get(key)
     return text if type(text) is str else typed(text, f"{place}.{key}", str)
 
@@ -90,7 +90,7 @@ def read_sampling(fields: Fields) -> Json:
     given: Json = {}
     for name, kind in (("temperature", float), ("top_p", float), ("top_k", int), ("seed", int)):
         if (value := fields.take(name, kind)) is not None:
-            given[name] = 0 if name == "top_k" and value == -1 else value  # vLLM's clients turn it off so
+            given[name] = 0 if name == "top_k" and value == -1 else value  # vLLM spells off as -1.
             try:
                 Sampling(**{} if name == "seed" else {name: given[name]})
             except ValueError as error:
@@ -108,18 +108,13 @@ def read_stop(fields: Fields, name: str) -> list[str]:
 
 def read_effort(fields: Fields, name: str) -> Json:
     """The template's variables for a reasoning effort. A template reads the one that it knows, if any."""
-    effort = fields.choice(name, *_EFFORTS)
-    return (
-        {}
-        if effort is None
-        else {"enable_thinking": False}
-        if effort == "none"
-        else {"reasoning_effort": effort}
-    )
+    if (effort := fields.choice(name, *_EFFORTS)) is None:
+        return {}
+    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
 
 
 def tool_schema(tool: Json, place: str, parameters: str) -> Schema:
-    """A tool that has its name at the top, in the form that templates read."""
+    """A flat tool definition, in the nested form that templates read."""
     function = {"name": text_at(tool, "name", place)}
     if tool.get("description") is not None:
         function["description"] = typed(tool["description"], f"{place}.description", str)

@@ -10,7 +10,7 @@ HARMLESS = (
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 )
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-"""Most templates drop a developer's message, and those that have the role give it to the system's."""
+"""Most templates drop a developer's message. Those that have the role also use it for a system message."""
 
 
 def read_content(content: Any, place: str) -> str | list[Json]:
