@@ -4,6 +4,7 @@ Each tokenizer has one token a byte. Only ``smolvlm`` downloads anything.
 """
 
 import functools
+import importlib.util
 import io
 import struct
 import zlib
@@ -67,9 +68,8 @@ class Qwen3VLProcessor(_NoVideo, transformers.Qwen3VLProcessor):
 
 def tiny_processor(family, **image_options):
     """A new processor with the family's real template, under which a picture takes 4 to 30 tokens."""
-    import trl
-
-    template = (Path(trl.__file__).parent / "chat_templates" / f"{_TEMPLATES[family]}.jinja").read_text()
+    templates = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    template = (templates / f"{_TEMPLATES[family]}.jinja").read_text()
     tokenizer = _tokenizer(family)
     if family == "idefics3":
         sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}

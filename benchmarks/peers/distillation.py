@@ -18,8 +18,7 @@ from benchmarks.peers.grpo_step import measure
 from benchmarks.peers.harness import Remote, Row, race
 from benchmarks.peers.scoring import HEAD_TOKENS, HEAD_WORDS, head_inputs, our_head
 from llm_data.models.logits import LogitTransform
-from llm_data.scoring.divergence import TeacherStates, divergence_head
-from llm_data.scoring.head import Choices
+from llm_data.scoring.head import Choices, FrozenLinear, LinearKL, linear_head
 from llm_data.scoring.lists import IdLists
 from llm_data.scoring.support_head import support_head
 
@@ -53,14 +52,13 @@ def both_heads(tokens):
 
 def chunked(tokens):
     hidden, weight, ids, states, teacher_weight = both_heads(tokens)
-    teacher = TeacherStates("reverse_kl", lambda x: F.linear(x, teacher_weight), states, ids)
+    kl = LinearKL(FrozenLinear(teacher_weight, None, LogitTransform()), states, reverse=True)
 
-    def work(tokens=tokens):
+    def work():
         choices = Choices(ids, torch.ones(len(ids)), entropy=False)
-        scores = divergence_head(lambda x: F.linear(x, weight), hidden[:tokens], choices, teacher, HEAD_WORDS)
+        scores = linear_head(hidden, weight, None, choices, LogitTransform(), kl)
         torch.autograd.grad(scores[:, 2].sum(), (hidden, weight))
 
-    work(0)  # torch's checkpoint imports its compiler on first use
     return work
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from llm_data.extras import require
+from llm_data.kernels.devices import upload
 from llm_data.models import rotary
 from llm_data.models.mixing import Mixer, mixing
 from llm_data.models.parts import ModelParts
@@ -72,15 +73,15 @@ def forward(parts: ModelParts, inputs: Inputs, head: Head | None = None) -> Outp
 
 def call(parts: ModelParts, inputs: Inputs, **options: Any) -> Any:
     """The model's own output for these ids and positions."""
-    ids = inputs.ids.to(parts.device)
+    ids = upload(inputs.ids, parts.device)
     if parts.core is None:
         return parts.model(ids)
     if inputs.position_ids is not None:
-        options["position_ids"] = inputs.position_ids.to(ids.device)
+        options["position_ids"] = upload(inputs.position_ids, ids.device)
     options |= {"attention_mask": torch.ones_like(ids), "use_cache": False, "return_dict": True}
     if inputs.images is None:
         return parts.model(input_ids=ids, **options)
-    with showing(parts, inputs.images, ids) as keywords:
+    with showing(parts, inputs.images, inputs.ids) as keywords:
         return parts.model(**keywords, **options)
 
 

@@ -43,6 +43,20 @@ def forward_inputs(
     }
 
 
+def padded_inputs(
+    processor: Processor, rows: Sequence[Sequence[PromptImage]], ids: Tensor
+) -> dict[str, Tensor]:
+    """``forward_inputs`` for right-padded ``ids``, [B, longest], after every check."""
+    for row, (images, own) in enumerate(zip(rows, ids, strict=True)):
+        if first_stray(processor, images, own) is not None:
+            raise ImageError(
+                f"Row {row} holds a placeholder that stands for no image, which the model's own forward "
+                "refuses. score and backward take such rows."
+            )
+        check_images(processor, images, own, f"Row {row}")
+    return forward_inputs(processor, [image for images in rows for image in images], ids)
+
+
 def located(processor: Processor, files: Sequence[bytes], ids: Tensor, place: str) -> list[PromptImage]:
     """The images of a row that another library made, found by their placeholders."""
     images, starts, stop = [], torch.nonzero(ids == processor.placeholder_id)[:, 0], 0

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from llm_data.kernels.devices import upload
 from llm_data.models.forward import Inputs, call
 from llm_data.models.parts import ModelParts
 
 
 @dataclass(frozen=True, slots=True)
 class RouterLoad:
-    """Sums over tokens for each layer. The loads of two sets of tokens add up to the load of both."""
+    """Sums over tokens for each layer."""
 
     counts: Tensor
     """[layers, experts] How many tokens have each expert among their top k. It has no gradient."""
@@ -27,7 +28,7 @@ class RouterLoad:
     def of(cls, logits: Sequence[Tensor], top_k: int, weights: Tensor) -> "RouterLoad":
         """From each layer's [slots, experts] logits, and how many tokens each slot stands for."""
         counts, sums, device = [], [], logits[0].device
-        repeats = weights.to(device, torch.float32)[:, None]
+        repeats = upload(weights.float(), device)[:, None]
         for layer in logits:
             probabilities = layer.to(device).flatten(0, -2).softmax(-1)
             if len(probabilities) != len(weights):
@@ -37,10 +38,6 @@ class RouterLoad:
             counts.append(picks.sum(0))
             sums.append((probabilities * repeats).sum(0))
         return cls(torch.stack(counts), torch.stack(sums), int(weights.sum()))
-
-    def __add__(self, other: "RouterLoad") -> "RouterLoad":
-        sums = self.counts + other.counts, self.probabilities + other.probabilities
-        return RouterLoad(*sums, self.tokens + other.tokens)
 
     def loss(self) -> Tensor:
         """The Switch Transformer's loss with all layers pooled, as transformers has it. 0 for no tokens."""

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from llm_data.kernels.devices import upload
 from llm_data.models.parts import ModelParts
 from llm_data.models.swapping import swapped
 
@@ -53,7 +54,7 @@ class Routing:
     def __init__(self, parts: ModelParts, sites: RouteSites, forced: Tensor | None = None) -> None:
         modules = list(parts.core.modules())
         self.routers: list[nn.Module] = [modules[site.module] for site in sites.sites]
-        self._sites, self._forced = sites.sites, None if forced is None else forced.to(parts.device)
+        self._sites, self._forced = sites.sites, None if forced is None else upload(forced, parts.device)
         self._chosen: dict[int, Tensor] = {}
 
     @contextmanager

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from llm_data.kernels.devices import upload
 from llm_data.models.parts import ModelParts
 from llm_data.models.swapping import swapped
 from llm_data.record.images import ImageError
@@ -59,8 +60,7 @@ def _padded_cat(tensors: list[Tensor]) -> Tensor:
 def showing(parts: ModelParts, images: ImageInputs, ids: Tensor) -> Iterator[dict[str, Tensor]]:
     """The keywords to call the model with inside this context. ``input_ids`` is among them."""
     device, owner = parts.device, innermost_with(parts, "get_image_features")
-    ids = ids.to(device)
-    stray = (ids == images.placeholder_id) & ~images.placeholders.to(device)
+    stray = (ids == images.placeholder_id) & ~upload(images.placeholders, ids.device)
     with ExitStack() as stack:
         if images.features is not None:
             spread = functools.partial(_spread_features, owner.get_image_features, images)
@@ -72,11 +72,13 @@ def showing(parts: ModelParts, images: ImageInputs, ids: Tensor) -> Iterator[dic
             restoring = functools.partial(_embed, embedding.forward, stray, images.placeholder_id)
             stack.enter_context(swapped(embedding, "forward", restoring))
             ids = ids.masked_fill(stray, int(images.placeholder_id == 0))
-        yield {name: x.to(device) for name, x in images.keywords.items()} | {"input_ids": ids}
+        yield {name: upload(x, device) for name, x in {**images.keywords, "input_ids": ids}.items()}
 
 
 def _embed(own: Callable[[Tensor], Tensor], stray: Tensor, placeholder_id: int, ids: Tensor) -> Tensor:
-    return own(ids.masked_fill(stray.to(ids.device), placeholder_id) if ids.shape == stray.shape else ids)
+    return own(
+        ids.masked_fill(upload(stray, ids.device), placeholder_id) if ids.shape == stray.shape else ids
+    )
 
 
 def _spread_features(own: Callable[..., Any], images: ImageInputs, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,5 +99,5 @@ def _by_placeholder(features: Tensor | Sequence[Tensor], images: ImageInputs) ->
             f"The model's tower gives {len(flat)} features for {images.feature_count} placeholders. "
             "Is this its own processor?"
         )
-    chosen = flat.index_select(0, images.features.to(flat.device))
+    chosen = flat.index_select(0, upload(images.features, flat.device))
     return chosen if features.ndim == 2 else chosen[None]

@@ -30,11 +30,15 @@ from llm_data.record.totals import (
 Together = Literal["episode", "group"] | None
 
 
-def row_sets(batch: Batch, max_tokens: int, together: Together, share_prefixes: bool) -> "RowSets":
-    """Which rows no cut may part. The arguments are those of ``Trajectories.micro_batches``."""
+def require_budget(max_tokens: int) -> None:
     require_numbers(max_tokens=max_tokens)
     if not max_tokens >= 1:
         raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
+
+
+def row_sets(batch: Batch, max_tokens: int, together: Together, share_prefixes: bool) -> "RowSets":
+    """Which rows no cut may part. The arguments are those of ``Trajectories.micro_batches``."""
+    require_budget(max_tokens)
     if together not in (None, "episode", "group"):
         raise ValueError(f"together must be 'episode', 'group' or None, not {together!r}")
     sets = RowSets(batch, max_tokens, share_prefixes)

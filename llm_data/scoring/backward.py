@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from math import nan
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from llm_data.arguments import require_call, require_type
+from llm_data.arguments import require_call
 from llm_data.models.parts import ModelParts
-from llm_data.record.micro_batches import with_totals
+from llm_data.record.micro_batches import require_budget, with_totals
 from llm_data.record.trajectories import Trajectories, require_batch
 from llm_data.scoring.divergence import Divergence
 from llm_data.scoring.frozen import Frozen, as_frozen, require_models
@@ -81,9 +80,7 @@ def backward(
     """
     require_models(model, reference, teacher)
     require_call("loss", loss, "scores", "batch")
-    require_type("max_tokens", max_tokens, Real, "a number")
-    if not max_tokens >= 1:
-        raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
+    require_budget(max_tokens)
     if not torch.is_grad_enabled() or (not any(p.requires_grad for p in model.parameters()) and not hidden):
         raise RuntimeError("backward needs gradients to be on, and a model with a parameter that trains")
     batch, teacher_prompts = _own_share(batch, teacher_prompts, shard, process_group)

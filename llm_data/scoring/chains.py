@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm_data.kernels.devices import upload
 from llm_data.models.recurrent import Step
 from llm_data.scoring.attention.tree import TreeMask
 
@@ -56,9 +57,8 @@ def schedule(tree: TreeMask, device: torch.device, kept_slots: tuple[int, ...] =
         for chains in _alike(stages[stage], lengths.tolist()):
             own = lengths[chains]
             steps = np.arange(own.max())
-            calls.append(
-                _Call(chains, len(steps), None if stage == last else torch.tensor(own, device=device))
-            )
+            wanted = None if stage == last else upload(torch.from_numpy(own), device)
+            calls.append(_Call(chains, len(steps), wanted))
             # Padding repeats the chain's last slot, so nothing from another branch enters its row.
             slots.append((starts[chains, None] + np.minimum(steps, own[:, None] - 1)).ravel())
             real.append((steps < own[:, None]).ravel())
@@ -66,7 +66,8 @@ def schedule(tree: TreeMask, device: torch.device, kept_slots: tuple[int, ...] =
     if np.array_equal(into_calls, np.arange(bounds[-1])):
         return Schedule(calls, parents, kept, None, None)
     from_calls = places[into_calls[places].argsort()]
-    return Schedule(calls, parents, kept, *(torch.tensor(x, device=device) for x in (into_calls, from_calls)))
+    orders = (upload(torch.from_numpy(x), device) for x in (into_calls, from_calls))
+    return Schedule(calls, parents, kept, *orders)
 
 
 def _parents_and_levels(starts: list[int], ends: list[int]) -> tuple[list[int], list[int]]:

@@ -10,8 +10,17 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+from llm_data.kernels.devices import upload
 from llm_data.precision import widened
-from llm_data.scoring.head import FLOOR, Choices, block_tokens, chosen_scores, chunk_tokens
+from llm_data.scoring.head import (
+    FLOOR,
+    Choices,
+    FrozenLinear,
+    LinearKL,
+    block_tokens,
+    chosen_scores,
+    chunk_tokens,
+)
 from llm_data.scoring.lists import IdLists
 
 Divergence = Literal["reverse_kl", "forward_kl", "jsd"]
@@ -32,7 +41,7 @@ class TeacherStates:
 
     def __getitem__(self, index: Tensor) -> "TeacherStates":
         return TeacherStates(
-            self.kind, self.head, self.states[index.to(self.states.device)], self.paths[index]
+            self.kind, self.head, self.states[upload(index, self.states.device)], self.paths[index]
         )
 
     def logits(self, start: int, stop: int) -> Tensor:
@@ -71,12 +80,12 @@ class TeacherTopK:
             [teacher, rest.masked_fill(lists.sizes == logits.shape[1], -math.inf)[:, None]], 1
         )
 
-        ids = lists.table(lists.ids, lists.ids[lists.offsets[:-1]]).to(device)
-        padding = (torch.arange(ids.shape[1]) >= lists.sizes[:, None]).to(device)
+        ids = upload(lists.table(lists.ids, lists.ids[lists.offsets[:-1]]), device)
+        padding = upload(torch.arange(ids.shape[1]) >= lists.sizes[:, None], device)
         # The student's rest is a sum of its own: one minus the listed mass would lose its digits.
         others = logits.scatter(1, ids, torch.finfo(logits.dtype).min).logsumexp(1, keepdim=True)
         student = torch.cat([logits.gather(1, ids).masked_fill(padding, -math.inf), others], 1)
-        return divergence(self.kind, student.log_softmax(-1), teacher.to(student))
+        return divergence(self.kind, student.log_softmax(-1), upload(teacher.to(student.dtype), device))
 
 
 Teacher = TeacherStates | TeacherTopK
@@ -97,6 +106,15 @@ def _kl(ours: Tensor, theirs: Tensor) -> Tensor:
     return (ours.exp() * (ours - theirs)).sum(-1)
 
 
+def linear_kl(teacher: Teacher, weight: Tensor) -> LinearKL | None:
+    """The divergence in the form that ``linear_head`` takes beside a student's ``weight``, if it can."""
+    if not isinstance(teacher, TeacherStates) or not isinstance(head := teacher.head, FrozenLinear):
+        return None
+    covers = len(head.weight) >= len(weight) and head.weight.device == weight.device and head.bias is None
+    reverse = teacher.kind == "reverse_kl"
+    return LinearKL(head, teacher.states, reverse) if covers and teacher.kind != "jsd" else None
+
+
 def divergence_head(
     head: Callable[[Tensor], Tensor], inputs: Tensor, choices: Choices, teacher: Teacher, vocab_size: int
 ) -> Tensor:
@@ -104,7 +122,7 @@ def divergence_head(
 
     def run(part: Tensor, chunk: _Chunk) -> Tensor:
         logits = head(part)
-        theirs = teacher.logits(chunk.start, chunk.start + len(part)).to(logits.device)
+        theirs = upload(teacher.logits(chunk.start, chunk.start + len(part)), logits.device)
         result: Tensor = _InBlocks.apply(logits, theirs, chunk)  # type: ignore[no-untyped-call]
         return result
 

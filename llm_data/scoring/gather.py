@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from llm_data.arguments import require_type
+from llm_data.kernels.devices import upload
 from llm_data.record.padded import Side, require_side
 from llm_data.record.trajectories import Trajectories, require_batch
 from llm_data.scoring.head import Choices, chunked_head
@@ -28,7 +29,7 @@ def gather_scores(
         raise ValueError(f"logits need a last dimension for the vocabulary; got {list(logits.shape)}")
     vocab_size = logits.shape[-1]
     targets = targets_of(require_batch(batch), vocab_size)
-    sources = (_slots(logits, targets, side) - 1).to(logits.device)
+    sources = upload(_slots(logits, targets, side) - 1, logits.device)
     choices = Choices(targets.ids[targets.index], targets.temperature, entropy, targets.support)
     result = chunked_head(nn.Identity(), logits.flatten(0, -2).index_select(0, sources), choices, vocab_size)
     log_probs, entropies = map(targets.spread, result.to(batch.tokens.ids.device).unbind(1))

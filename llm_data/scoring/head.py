@@ -1,19 +1,21 @@
 """From hidden states to chosen log-probs, without ever holding tokens x vocabulary logits.
 
 Every function here gives [n, 2]: each token's log-prob and the entropy that it was drawn with. The entropy
-is 0 unless it was asked for.
+is 0 unless it was asked for. A divergence is a third column.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+from llm_data.kernels.devices import upload
 from llm_data.models.logits import LogitTransform
 from llm_data.precision import matmul_dtype, widened
 from llm_data.scoring.lists import IdLists
@@ -43,7 +45,7 @@ class Choices:
         return Choices(self.ids[index], self.temperature[index], self.entropy, support)
 
     def part(self, start: int, stop: int, device: torch.device) -> "Choices":
-        ids, temperature = (x[start:stop].to(device) for x in (self.ids, self.temperature))
+        ids, temperature = (upload(x[start:stop], device) for x in (self.ids, self.temperature))
         return Choices(ids, temperature, self.entropy, self.support and self.support.part(start, stop))
 
 
@@ -51,8 +53,10 @@ def chosen_scores(logits: Tensor, choices: Choices) -> Tensor:
     """Score from whole [n, V] logits."""
     logits = logits / choices.temperature[:, None]
     if (support := choices.support) is not None:
-        dropped = (support.sizes > 0).to(logits.device)[:, None].repeat(1, logits.shape[1])
-        dropped[support.owners, support.ids] = False
+        dropped = upload(support.sizes > 0, logits.device)[:, None].repeat(1, logits.shape[1])
+        dropped.view(-1).index_fill_(
+            0, upload(support.owners * logits.shape[1] + support.ids, logits.device), False
+        )
         logits = logits.masked_fill(dropped, -torch.inf)
     log_probs = logits.log_softmax(-1)
     picked = log_probs.gather(1, choices.ids[:, None])[:, 0]
@@ -85,15 +89,41 @@ def chunked_head(
     return torch.cat([checkpoint(run, part, i * size, use_reentrant=False) for i, part in parts])
 
 
+@dataclass(frozen=True, slots=True)
+class FrozenLinear:
+    """A teacher's linear head."""
+
+    weight: Tensor
+    bias: Tensor | None
+    transform: LogitTransform
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.transform(F.linear(states.to(self.weight.dtype), self.weight, self.bias))
+
+
+class LinearKL(NamedTuple):
+    """A KL divergence to take along with the scores. Neither head may rule an id out by its bias."""
+
+    head: FrozenLinear
+    states: Tensor
+    reverse: bool
+
+
 def linear_head(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, choices: Choices, transform: LogitTransform
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    choices: Choices,
+    transform: LogitTransform,
+    kl: LinearKL | None = None,
 ) -> Tensor:
     """Score through a linear head. Chunks run over the vocabulary, so a pass reads each weight once."""
     hidden = hidden.to(matmul_dtype(weight))
     few = len(hidden) * len(weight) <= _KEPT // 2
     kept = min(_KEPT, _KEPT if few else max(weight.numel(), _CPU_CHUNK)) if torch.is_grad_enabled() else 0
-    chosen = choices.part(0, len(hidden), hidden.device)
-    chunks = _Chunks(chosen, transform, kept)
+    if kl is not None:
+        kl = kl._replace(states=kl.states.to(matmul_dtype(kl.head.weight)))
+    chunks = _Chunks(choices.part(0, len(hidden), hidden.device), transform, kept, kl, hidden)
     result: Tensor = _LinearHead.apply(hidden, weight, bias, chunks)  # type: ignore[no-untyped-call]
     return result
 
@@ -101,12 +131,14 @@ def linear_head(
 class _Chunks:
     """The logits of a linear head, a range of ids at a time, in base 2 because exp2 is the faster."""
 
-    def __init__(self, choices: Choices, transform: LogitTransform, kept: int) -> None:
-        self.choices, self.transform, self.kept = choices, transform, kept
-
-    def factor(self, like: Tensor) -> Tensor:
+    def __init__(
+        self, choices: Choices, transform: LogitTransform, kept: int, kl: LinearKL | None, like: Tensor
+    ) -> None:
+        self.choices, self.transform, self.kept, self.kl = choices, transform, kept, kl
+        self.factor = _LOG2_E / choices.temperature[:, None].to(
+            torch.promote_types(like.dtype, torch.float32)
+        )
         """[n, 1] From the model's logits to ours."""
-        return _LOG2_E / self.choices.temperature[:, None].to(like.dtype)
 
     def ranges(self, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each range of ids, with each token's column in it and whether its id is there: [n, 1] both."""
@@ -115,77 +147,131 @@ class _Chunks:
         home, column = ids // width, ids % width
         for index, start in enumerate(range(0, len(weight), width)):
             inside = home == index
-            yield slice(start, start + width), column * inside, inside
+            yield slice(start, min(start + width, len(weight))), column * inside, inside
 
-    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: slice, out: Tensor) -> Tensor:
-        """The product goes into ``out``. A pass reuses it, since fresh memory costs a CPU page faults."""
-        part = weight[ids].to(hidden.dtype).T
-        out.resize_(len(hidden), part.shape[1])
+    def scratch(self, hidden: Tensor) -> list[Tensor]:
+        """Room for each head's product. A pass reuses it, since fresh memory costs a CPU page faults."""
+        return [x.new_empty(0) for x in ([hidden] if self.kl is None else [hidden, self.kl.states])]
+
+    def logits(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: slice, out: list[Tensor]
+    ) -> list[Tensor]:
+        """The model's logits, and then the teacher's if there is one."""
+        logits = [
+            self._logits(hidden, weight[ids], None if bias is None else bias[ids], self.transform, out[0])
+        ]
+        if self.kl is not None:
+            head, states, _ = self.kl
+            logits.append(self._logits(states, head.weight[ids], None, head.transform, out[1]))
+        return logits
+
+    def _logits(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, out: Tensor
+    ) -> Tensor:
+        weight = weight.to(hidden.dtype).T
+        out.resize_(len(hidden), weight.shape[1])
         if bias is None:
-            logits = widened(torch.mm(hidden, part, out=out))
+            logits = widened(torch.mm(hidden, weight, out=out))
         else:
-            logits = widened(torch.addmm(bias[ids].to(hidden.dtype), hidden, part, out=out))
-        if self.transform.cap is None:
-            return logits.mul_(self.factor(logits) * self.transform.scale)
-        logits.mul_(self.transform.scale / self.transform.cap).tanh_()
-        return logits.mul_(self.factor(logits) * self.transform.cap)
+            logits = widened(torch.addmm(bias.to(hidden.dtype), hidden, weight, out=out))
+        if transform.cap is None:
+            return logits.mul_(self.factor * transform.scale)
+        return logits.mul_(transform.scale / transform.cap).tanh_().mul_(self.factor * transform.cap)
 
     def through_transform(self, grad: Tensor, logits: Tensor) -> Tensor:
         """Multiply ``grad`` by the slope of the soft cap."""
         if self.transform.cap is None:
             return grad
-        return grad.addcmul_(grad, (logits / (self.factor(logits) * self.transform.cap)).square_(), value=-1)
+        return grad.addcmul_(grad, (logits / (self.factor * self.transform.cap)).square_(), value=-1)
+
+
+class _Softmax:
+    """A softmax that is updated chunk by chunk. Each field but ``top`` is a sum over 2 ** (logit - top)."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.total = self.below_top = self.gap = torch.zeros_like(like)
+        self.top = torch.full_like(like, torch.finfo(like.dtype).min / 2)
+        self._spare = like.new_empty(0)
+
+    def add(self, logits: Tensor, keep: bool, entropy: bool, gap: Tensor | None) -> None:
+        """Overwrites ``gap``, and the logits unless they are to be kept."""
+        old_top, self.top = self.top, torch.maximum(self.top, logits.amax(1, keepdim=True))
+        logits = torch.sub(logits, self.top, out=self._spare.resize_(logits.shape) if keep else logits)
+        shrink = torch.exp2(old_top - self.top)
+        odds = logits.exp2() if entropy else logits.exp2_()
+        if entropy:
+            added = logits.clamp_(min=FLOOR).mul_(odds).sum(1, keepdim=True)
+            self.below_top = shrink * (self.below_top + self.total * (old_top - self.top)) + added
+        if gap is not None:
+            self.gap = self.gap * shrink + gap.mul_(odds).sum(1, keepdim=True)
+        self.total = self.total * shrink + odds.sum(1, keepdim=True)
 
 
 class _LinearHead(torch.autograd.Function):
+    """A *gap* is the model's logit less the teacher's. A KL is its mean, less the gap in log-sum-exps."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: _Chunks) -> Tensor:
-        # A softmax that is updated chunk by chunk: total and moment are sums of 2 ** (logit - top).
-        chosen, total, moment = widened(hidden.new_zeros(3, len(hidden), 1))
-        top, kept = torch.full_like(total, torch.finfo(total.dtype).min / 2), []
-        scratch = hidden.new_empty(0)
+        chosen, kl, scratch, kept = torch.zeros_like(chunks.factor), chunks.kl, chunks.scratch(hidden), []
+        ours = _Softmax(chosen)
+        theirs = ours if kl is None else _Softmax(chosen)
         for ids, column, inside in chunks.ranges(weight):
-            keep = len(hidden) * min(ids.stop, len(weight)) <= chunks.kept
-            logits = chunks.logits(hidden, weight, bias, ids, hidden.new_empty(0) if keep else scratch)
-            chosen = torch.where(inside, logits.gather(1, column), chosen)
-            old_top, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
-            if keep:
-                kept.append(logits)
-                logits = logits - top
-            else:
-                logits -= top
-            shrink = torch.exp2(old_top - top)
-            odds = logits.exp2() if chunks.choices.entropy else logits.exp2_()
-            if chunks.choices.entropy:
-                added = logits.clamp_(min=FLOOR).mul_(odds).sum(1, keepdim=True)
-                moment = shrink * (moment + total * (old_top - top)) + added
-            total = total * shrink + odds.sum(1, keepdim=True)
-        log_total = total.log2()
-        entropy = log_total - moment / total if chunks.choices.entropy else moment
-        ctx.save_for_backward(hidden, weight, bias, top, total, entropy - log_total, *kept)
-        ctx.chunks = chunks
-        return torch.cat([chosen - top - log_total, entropy], 1) / _LOG2_E
+            keep = len(hidden) * ids.stop <= chunks.kept
+            logits = chunks.logits(hidden, weight, bias, ids, chunks.scratch(hidden) if keep else scratch)
+            kept += logits if keep else []
+            chosen = torch.where(inside, logits[0].gather(1, column), chosen)
+            gap = None if kl is None else logits[0] - logits[1]
+            ours.add(logits[0], keep, chunks.choices.entropy, gap if kl and kl.reverse else None)
+            if kl is not None:
+                theirs.add(logits[1], keep, False, None if kl.reverse else gap)
+        log_total, below_top = ours.total.log2(), ours.below_top / ours.total
+        columns = [
+            chosen - ours.top - log_total,
+            log_total - below_top if chunks.choices.entropy else below_top,
+        ]
+        ctx.chunks, ctx.sums = chunks, (ours.top, ours.total, below_top)
+        if kl is not None:
+            gap = ours.gap / ours.total if kl.reverse else theirs.gap / theirs.total
+            divergence = gap - (ours.top - theirs.top) - (ours.total / theirs.total).log2()
+            columns.append(divergence if kl.reverse else -divergence)
+            ctx.their_sums = theirs.top, theirs.total, gap
+        ctx.save_for_backward(hidden, weight, bias, *kept)
+        return torch.cat(columns, 1) / _LOG2_E
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, top, total, below_top, *kept = ctx.saved_tensors
+        (hidden, weight, bias, *kept), (top, total, below_top) = ctx.saved_tensors, ctx.sums
         chunks: _Chunks = ctx.chunks
-        grad = grad * chunks.factor(grad) * (chunks.transform.scale / _LOG2_E)
-        chosen_grad, entropy_grad = grad[:, :1], grad[:, 1:] / _LOG2_E
-        hidden_grad, scratch = widened(torch.zeros_like(hidden)), hidden.new_empty(0)
-        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad = grad * chunks.factor * (chunks.transform.scale / _LOG2_E)
+        chosen_grad, entropy_grad, kl_grad, kl = grad[:, :1], grad[:, 1:2] / _LOG2_E, grad[:, 2:], chunks.kl
+        hidden_grad, scratch, spare = (
+            widened(torch.zeros_like(hidden)),
+            chunks.scratch(hidden),
+            top.new_empty(0),
+        )
+        weight_grad = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for index, (ids, column, inside) in enumerate(chunks.ranges(weight)):
-            logits = kept[index] if index < len(kept) else chunks.logits(hidden, weight, bias, ids, scratch)
-            reread = index < len(kept) or chunks.transform.cap is not None
-            part, pull = logits - top if reread else logits.sub_(top), chosen_grad
+        for ids, column, inside in chunks.ranges(weight):
+            reread = bool(kept) or chunks.transform.cap is not None or kl is not None
+            logits = kept[: len(scratch)] or chunks.logits(hidden, weight, bias, ids, scratch)
+            del kept[: len(scratch)]
+            part = torch.sub(logits[0], top, out=spare.resize_(logits[0].shape) if reread else logits[0])
+            pull = chosen_grad  # a logit's gradient is -p * pull, and more for the chosen id
             if chunks.choices.entropy:  # a logit moves the entropy by -p * (log p + entropy)
-                pull = torch.addcmul(chosen_grad, part.clamp(min=FLOOR).add_(below_top), entropy_grad)
+                pull = torch.addcmul(pull, part.clamp(min=FLOOR).sub_(below_top), entropy_grad)
+            if kl is not None:  # it moves the reverse KL by p * (gap - its mean), and the forward by p - q
+                their_top, their_total, gap = ctx.their_sums
+                moved = (logits[0] - logits[1]).sub_(gap).mul_(kl_grad / -_LOG2_E) if kl.reverse else -kl_grad
+                pull = moved.add_(pull) if kl.reverse else pull + moved
             part.exp2_().mul_(pull / -total).scatter_add_(1, column, chosen_grad * inside)
-            part = chunks.through_transform(part, logits).to(hidden.dtype)
+            if kl is not None and not kl.reverse:
+                part.addcmul_((logits[1] - their_top).exp2_(), kl_grad / -their_total)
+            part = chunks.through_transform(part, logits[0]).to(hidden.dtype)
             hidden_grad += part @ weight[ids].to(hidden.dtype)
-            if weight_grad is not None:
+            if weight_grad is not None and weight.dtype == hidden.dtype:
+                torch.mm(part.T, hidden, out=weight_grad[ids])
+            elif weight_grad is not None:
                 weight_grad[ids] = part.T @ hidden
             if bias_grad is not None:
                 bias_grad[ids] = part.sum(0)

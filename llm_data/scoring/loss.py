@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from llm_data.arguments import list_of
+from llm_data.kernels.devices import upload
+from llm_data.precision import widened
 from llm_data.record.totals import totals_of
 from llm_data.record.trajectories import Trajectories
 
@@ -46,11 +48,11 @@ def mean_metrics(losses: Iterable[Loss]) -> dict[str, float]:
     if not losses:
         warnings.warn(_NOTHING_TO_TRAIN, RuntimeWarning, stacklevel=2)
         return {"loss": math.nan}
-    parts = [part for part in losses if part.count > 0]
+    every = [_numbers(part) for part in losses]
+    parts = [part for part in every if part[1] > 0]
     sums: defaultdict[str, float] = defaultdict(float)
     counts: Counter[str] = Counter()
-    for part in parts:
-        values, count = {name: value.item() for name, value in part.metrics.items()}, int(part.count)
+    for _, count, values in parts:
         if "ess" in values:  # not a mean itself, but the mean squared ratio behind it is
             values["ess"] = values["ratio"] ** 2 / values["ess"]
         for name, value in values.items():
@@ -59,7 +61,14 @@ def mean_metrics(losses: Iterable[Loss]) -> dict[str, float]:
     means = {name: total / counts[name] for name, total in sums.items()}
     if "ess" in means:
         means["ess"] = means["ratio"] ** 2 / means["ess"]
-    return {"loss": sum(part.loss.item() for part in parts or losses)} | means
+    return {"loss": sum(loss for loss, _, _ in parts or every)} | means
+
+
+def _numbers(part: Loss) -> tuple[float, int, dict[str, float]]:
+    """The loss, the count and the metrics, with one wait for the device."""
+    scalars = (widened(torch.as_tensor(x).detach()) for x in (part.loss, part.count, *part.metrics.values()))
+    loss, count, *values = torch.stack([upload(x, part.loss.device).reshape(()) for x in scalars]).tolist()
+    return loss, int(count), dict(zip(part.metrics, values, strict=True))
 
 
 def masked_means(values: dict[str, Tensor], mask: Tensor, count: Tensor) -> dict[str, Tensor]:

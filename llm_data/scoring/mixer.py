@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor, nn
 
+from llm_data.kernels.devices import upload
 from llm_data.models.mixing import Mixer, Options, Rule, StandInMask, earliest_seen
 from llm_data.models.recurrent import Site, Step
 from llm_data.scoring import chains
@@ -69,4 +70,4 @@ class _TreeAttention(StandInMask):
 
 
 def _path_to(tree: TreeMask, slot: int, device: torch.device) -> Tensor:
-    return (tree.ends[: slot + 1] > slot).nonzero()[:, 0].to(device)
+    return upload((tree.ends[: slot + 1] > slot).nonzero()[:, 0], device)

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from llm_data.kernels.devices import upload
 from llm_data.models.logits import LogitTransform
 from llm_data.models.parts import ModelParts
 from llm_data.models.probe import Capabilities
 from llm_data.models.swapping import in_eval_mode
-from llm_data.scoring.divergence import Teacher, divergence_head
-from llm_data.scoring.head import Choices, chunked_head, linear_head
+from llm_data.scoring.divergence import Teacher, divergence_head, linear_kl
+from llm_data.scoring.head import Choices, FrozenLinear, chunked_head, linear_head
 from llm_data.scoring.support_head import support_head
 
 
@@ -43,17 +43,21 @@ class ModelHead:
 
     def for_later(self) -> Callable[[Tensor], Tensor]:
         """``logits`` for use after the pass, by which time FSDP2 has freed the weights that it gathered."""
-        if self.own is None or not self.parts.sharded:
-            return self.logits
-        if not self.linear:
+        sharded = self.parts.sharded
+        if self.linear:
+            kept = torch.clone if sharded else torch.detach
+            weight, bias = self.parts.head.weight, self.parts.head.bias
+            return FrozenLinear(kept(weight), None if bias is None else kept(bias), self.transform)
+        if self.own is not None and sharded:
             raise ValueError("A teacher under FSDP2 needs a plain linear head. Merge its adapter first.")
-        weight, bias = self.parts.head.weight.detach().clone(), self.parts.head.bias
-        bias = None if bias is None else bias.detach().clone()
-        return lambda states: self.transform(F.linear(states.to(weight.dtype), weight, bias))
+        return self.logits
 
     def scores(self, states: Tensor, choices: Choices, teacher: Teacher | None) -> Tensor:
         """[n, 2] Each token's log-prob and entropy, and with a teacher its divergence as a third column."""
         if teacher is not None:
+            plain = self.linear and self.parts.head.bias is None and choices.support is None
+            if plain and (kl := linear_kl(teacher, self.parts.head.weight)):
+                return linear_head(states, self.parts.head.weight, None, choices, self.transform, kl)
             return divergence_head(self.logits, states, choices, teacher, self.vocab_size)
         if not self.linear:
             return chunked_head(self.logits, states, choices, self.vocab_size)
@@ -64,5 +68,5 @@ class ModelHead:
         if kept.all():
             return support_head(states, weight, bias, choices, self.transform)
         groups = kept.nonzero()[:, 0], (~kept).nonzero()[:, 0]
-        scores = [self.scores(states[index.to(states.device)], choices[index], None) for index in groups]
-        return torch.cat(scores)[torch.cat(groups).argsort().to(states.device)]
+        scores = [self.scores(states[upload(index, states.device)], choices[index], None) for index in groups]
+        return torch.cat(scores)[upload(torch.cat(groups).argsort(), states.device)]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm_data.kernels.devices import upload
 from llm_data.kernels.ragged import gather_spans, offsets_of, positions, row_index
 from llm_data.models import rotary
 from llm_data.models.forward import Inputs, Outputs, depending_on, forward
@@ -126,7 +127,7 @@ class Passes:
         sources = layout.slots[firsts[targets.row[own]] + before[own]]
         if self.wanted.states:
             states = self._forward(inputs, sources, self._keep_head).values
-            return {"states": Part(len(targets.index), own.to(states.device), states)}
+            return {"states": Part(len(targets.index), upload(own, states.device), states)}
 
         index, support = targets.index[own], targets.support and targets.support[own]
         choices = Choices(targets.ids[index], targets.temperature[own], self.wanted.entropy, support)
@@ -136,8 +137,8 @@ class Passes:
         read = functools.partial(ModelHead.scores, choices=choices[distinct], teacher=teacher)
         result, hidden, router_logits = self._forward(inputs, sources[distinct], read)
 
-        total, index = len(targets.ids), index.to(self.device)
-        columns = result.to(self.device)[copies.to(self.device)].unbind(1)
+        total, index = len(targets.ids), upload(index, self.device)
+        columns = result.to(self.device)[upload(copies, self.device)].unbind(1)
         found = {"log_probs": Part(total, index, columns[0])}
         if self.wanted.entropy:
             found["entropy"] = Part(total, index, columns[1])
@@ -188,7 +189,7 @@ class Passes:
         """Its values are what ``read`` makes of the head and its input at the slots ``sources``."""
 
         def head(own: Callable[[Tensor], Tensor] | None, states: Tensor) -> Tensor:
-            chosen = states.index_select(0, sources.to(states.device))
+            chosen = states.index_select(0, upload(sources, states.device))
             return read(ModelHead(self.parts, self.capabilities, own, inputs.dropout), chosen)
 
         if self.capabilities.logit_transform is not None:
@@ -209,8 +210,8 @@ class Passes:
         last = following == offsets[row + 1]
 
         def part(size: int, index: Tensor, chosen: Tensor) -> Part:
-            values = states.index_select(0, slots[chosen].to(states.device))
-            return Part(size, index[chosen].to(self.device), values.to(self.device))
+            values = states.index_select(0, upload(slots[chosen], states.device))
+            return Part(size, upload(index[chosen], self.device), values.to(self.device))
 
         return {
             "hidden": part(len(self.targets.ids), following, ~last),

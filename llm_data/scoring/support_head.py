@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from llm_data.kernels.devices import upload
 from llm_data.models.logits import LogitTransform
 from llm_data.precision import matmul_dtype, widened
 from llm_data.scoring.head import Choices
@@ -27,13 +28,13 @@ def support_head(
     support, device, dtype = choices.support, hidden.device, matmul_dtype(weight)
     used, rows = support.ids.unique(return_inverse=True)
     blocks = list(_blocks(IdLists(support.offsets, rows), device))
-    weight = weight.index_select(0, used.to(device)).to(dtype)
+    weight = weight.index_select(0, upload(used, device)).to(dtype)
     logits = _Products.apply(hidden.to(dtype), weight, blocks)  # type: ignore[no-untyped-call]
     owners = support.owners
-    chosen = (support.ids == choices.ids[owners]).nonzero()[:, 0].to(device)
+    chosen = upload((support.ids == choices.ids[owners]).nonzero()[:, 0], device)
     if bias is not None:
-        logits = logits + bias[support.ids.to(device)]
-    logits, owners = transform(logits) / choices.temperature[owners].to(device), owners.to(device)
+        logits = logits + bias[upload(support.ids, device)]
+    logits, owners = transform(logits) / upload(choices.temperature[owners], device), upload(owners, device)
 
     zeros = logits.new_zeros(len(hidden))
     logits = logits - zeros.scatter_reduce(0, owners, logits.detach(), "amax", include_self=False)[owners]
@@ -47,8 +48,8 @@ def _blocks(lists: IdLists, device: torch.device) -> Iterator[_Block]:
     for start in range(0, len(lists.offsets) - 1, size):
         part, first = lists.part(start, start + size), int(lists.offsets[start])
         rows, columns = part.ids.unique(return_inverse=True)
-        places = part.owners.to(device), columns.to(device)
-        yield slice(start, start + size), slice(first, first + len(columns)), rows.to(device), places
+        places = upload(part.owners, device), upload(columns, device)
+        yield slice(start, start + size), slice(first, first + len(columns)), upload(rows, device), places
 
 
 class _Products(torch.autograd.Function):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from llm_data.kernels.devices import upload
 from llm_data.kernels.ragged import longest
 from llm_data.record.parts import renormalised
 from llm_data.record.refusals import refuse_rows, refuse_tokens
@@ -32,7 +33,7 @@ class Targets:
 
     def spread(self, values: Tensor) -> Tensor:
         """From [M] to [T], with 0 off the mask."""
-        return values.new_zeros(len(self.ids)).index_copy(0, self.index.to(values.device), values)
+        return values.new_zeros(len(self.ids)).index_copy(0, upload(self.index, values.device), values)
 
 
 def targets_of(batch: Trajectories, vocab_size: int) -> Targets:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from llm_data.kernels.devices import upload
 from llm_data.kernels.ragged import offsets_of, positions, row_index
 from llm_data.record.micro_batches import with_totals
 from llm_data.scoring.errors import SplitRowsError, TemperatureError
@@ -59,7 +60,7 @@ class Terms:
         None if these rows have no share of their own, as when the rest of their pair is in a later piece.
         """
         batch = self.terms[0].batch
-        rows = rows.sort().values.to(batch.offsets.device)
+        rows = upload(rows.sort().values, batch.offsets.device)
         spans = offsets_of(batch.lengths[rows])
         total = int(spans[-1])
         tokens = batch.offsets[rows][row_index(spans, total)] + positions(spans, total)

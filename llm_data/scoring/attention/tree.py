@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm_data.kernels.devices import upload
+
 T = TypeVar("T")
 
 
@@ -38,8 +40,8 @@ class TreeMask:
         return plan
 
     def to_device(self, device: torch.device) -> "TreeMask":
-        earliest, ahead = (None if x is None else x.to(device) for x in (self.earliest, self.ahead))
-        return TreeMask(self.ends.to(device), self.depths.to(device), earliest, self.first, ahead)
+        earliest, ahead = (None if x is None else upload(x, device) for x in (self.earliest, self.ahead))
+        return TreeMask(upload(self.ends, device), upload(self.depths, device), earliest, self.first, ahead)
 
     def below_path(self) -> "TreeMask":
         """This tree with its roots' ancestors before it, as far back as any slot sees."""

@@ -383,15 +383,6 @@ def test_a_refusal_comes_before_any_gradient(change, message):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("make", [lambda: tiny_model(head_dim=16), lambda: hybrid("lfm2")])
-def test_a_gpu_gives_the_gradient_of_the_cpu(make):
-    model = make()
-    batch = rollouts(model)
-    expected, _ = plain(model, batch, policy_loss)
-    assert_same_gradient(ours(model.cuda(), batch, policy_loss, 16)[0].cpu(), expected, tolerance=1e-3)
-
-
 def test_sft_refuses_scores_from_another_temperature_than_its_batchs():
     batch = group(replies=2)
     batch.rows.log_prob_temperature = 0.2

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from llm_data import Trajectories, score
 from llm_data.models.logits import LogitTransform
 from llm_data.scoring import head
-from llm_data.scoring.head import Choices, chunked_head, linear_head
+from llm_data.scoring.head import Choices, FrozenLinear, LinearKL, chunked_head, linear_head
 from tests.llm_data.scoring.models import tiny_model
 
 
@@ -33,6 +33,32 @@ def test_values_and_gradients_over_many_chunks(run, transform, entropy, monkeypa
     expected = torch.stack([full.log_prob(ids), full.entropy() * entropy], 1)
     got, weights = run(*given, choices, transform), torch.randn_like(expected)
     torch.testing.assert_close(*((x, *torch.autograd.grad(x, given, weights)) for x in (got, expected)))
+
+
+@pytest.mark.parametrize("transform", [LogitTransform(0.5), LogitTransform(2.0, 3.0)])
+@pytest.mark.parametrize("entropy", [False, True])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_kl_over_chunks_that_are_kept_and_recomputed(transform, entropy, reverse, monkeypatch):
+    monkeypatch.setattr(head, "_CPU_CHUNK", 512)
+    monkeypatch.setattr(head, "_KEPT", 12_000)
+    torch.manual_seed(0)
+    given = [torch.randn(rows, 8, dtype=torch.float64, requires_grad=True) for rows in (21, 900)]
+    states, weight = (torch.randn(rows, 12, dtype=torch.float64) for rows in (21, 920))
+    teacher = FrozenLinear(weight, None, LogitTransform(1.5, 6.0))
+    choices = Choices(torch.randint(900, (21,)), torch.linspace(0.5, 2, 21), entropy)
+    ours, theirs = (
+        torch.distributions.Categorical(logits=logits[:, :900] / choices.temperature[:, None])
+        for logits in (transform(given[0] @ given[1].T), teacher(states))
+    )
+    kl = torch.distributions.kl_divergence(*((ours, theirs) if reverse else (theirs, ours)))
+    expected = torch.stack([ours.log_prob(choices.ids), ours.entropy() * entropy, kl], 1)
+    got = linear_head(*given, None, choices, transform, LinearKL(teacher, states, reverse))
+    weights = torch.randn_like(expected)
+    wanted = expected, *torch.autograd.grad(expected, given, weights)
+    for _ in range(2):  # backward leaves what was kept as it is
+        torch.testing.assert_close(
+            (got, *torch.autograd.grad(got, given, weights, retain_graph=True)), wanted
+        )
 
 
 def test_a_head_with_no_bias_over_many_chunks(monkeypatch):

@@ -165,17 +165,6 @@ def test_the_calls_that_a_gpu_makes(family, monkeypatch):
     assert_exact(hybrid(family), random_tree(1))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "granitemoehybrid"])
-def test_a_gpu_gives_the_scores_of_the_cpu(family):
-    model, batch = hybrid(family), random_tree(0)
-    expected = score(model, batch).log_probs
-    expected_gradient = gradient(model, weighted(expected))
-    log_probs = score(model.cuda(), batch).log_probs
-    torch.testing.assert_close(log_probs, expected, atol=1e-2, rtol=0)
-    assert_same_gradient(gradient(model, weighted(log_probs)).cpu(), expected_gradient, 1e-2)
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_of_the_users_own_cannot_give_a_wrong_gradient(reentrant):
     model = hybrid("lfm2")

@@ -58,12 +58,12 @@ def test_the_log_probs_are_the_same_and_no_rows_give_zero():
     assert not gradient(model, loss).any()
 
 
-def test_the_loads_of_pieces_add_up():
+def test_a_slot_counts_for_each_token_that_it_stands_for():
     torch.manual_seed(0)
     logits, weights = torch.randn(3, 10, 6), torch.arange(10)
-    first, second = (RouterLoad.of(logits[:, part], 2, weights[part]) for part in (slice(4), slice(4, 10)))
+    shared = RouterLoad.of(logits, 2, weights)
     repeated = logits.repeat_interleave(weights, 1)
-    torch.testing.assert_close((first + second).loss(), RouterLoad.of(repeated, 2, torch.ones(45)).loss())
+    torch.testing.assert_close(shared.loss(), RouterLoad.of(repeated, 2, torch.ones(45)).loss())
 
 
 @pytest.mark.parametrize(("family", "options"), [("llama", {}), ("lfm2_moe", FAMILIES["lfm2_moe"])])

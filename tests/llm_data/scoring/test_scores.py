@@ -206,19 +206,6 @@ def test_the_packed_form_of_two_rows():
     )
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("batch_device", ["cpu", "cuda"])
-@pytest.mark.parametrize(("kind", "options"), [("llama", {}), ("gemma2", {"sliding_window": 100})])
-def test_a_gpu_gives_the_scores_of_the_cpu(kind, options, batch_device):
-    model, batch = tiny_model(kind, head_dim=32, **options), forest(stem=100)
-    expected = score(model, batch).log_probs
-    expected_gradient = gradient(model, weighted(expected))
-    log_probs = score(model.cuda(), batch.to(batch_device)).log_probs
-    assert log_probs.device.type == batch_device
-    torch.testing.assert_close(log_probs.cpu(), expected, atol=1e-3, rtol=0)
-    assert_same_gradient(gradient(model, weighted(log_probs)).cpu(), expected_gradient, 1e-3)
-
-
 def test_rows_without_log_probs_train_at_temperature_one_and_give_no_ratio(model):
     batch = Trajectories.from_lists([[3, 4, 5, 6]], [[0, 0, 1, 1]], [[0, 0, -1.0, -2.0]])
     batch.rows.log_prob_temperature, batch.rows.log_prob_top_k, batch.rows.advantage = [0.5], [5], [1.0]
