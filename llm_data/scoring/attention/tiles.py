@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from llm_data.kernels.devices import upload
 from llm_data.models.mixing import Options
 from llm_data.precision import widened
 from llm_data.scoring.attention.tree import TreeMask
@@ -36,8 +37,8 @@ def _tiles(mask: TreeMask, tile: int, device: torch.device) -> list[tuple[Tensor
         seen = ends[:end] > start
         if mask.earliest is not None:
             seen &= depths[:end] >= int(mask.earliest[start:stop].min())
-        queries, keys = np.arange(start, stop), np.flatnonzero(seen)
-        tiles.append((torch.as_tensor(queries, device=device), torch.as_tensor(keys, device=device)))
+        keys = upload(torch.from_numpy(np.flatnonzero(seen)), device)
+        tiles.append((torch.arange(start, stop, device=device), keys))
     return tiles
 
 

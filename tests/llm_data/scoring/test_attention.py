@@ -1,13 +1,9 @@
 """Each attention kernel against dense attention under a mask that is built from the rows themselves."""
 
-import functools
-import itertools
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import create_mask, flex_attention
 
 from llm_data.models.mixing import Options
 from llm_data.scoring.attention import flash, flex, interface, tiles
@@ -81,72 +77,62 @@ def test_tiles(variant):
     assert_agrees(tiles.attend, DEEP, *VARIANTS[variant])
 
 
-@given(ROWS, st.sampled_from([None, 1, 100, 300]))
-def test_the_gpu_kernel_reads_every_block_that_is_seen_and_masks_all_but_whole_ones(runs, window):
-    mask, seen = tree_of([[(7, 260), *row] for row in runs], window)
-    blocks, size = flex.block_mask(mask, torch.device("cpu")), len(seen)
+def assert_blocks_cover(mask, seen):
+    """The kernel reads the listed blocks alone, and applies the mask only in the partial ones."""
+    blocks = flex.blocks_of(mask, torch.device("cpu"))
 
     def covered(counts, indices):
         listed = torch.arange(indices.shape[-1]) < counts[0, 0, :, None]
         marked = torch.zeros_like(listed).scatter(1, indices[0, 0].long(), listed)
-        return marked.repeat_interleave(flex.BLOCK, 0).repeat_interleave(flex.BLOCK, 1)[:size, :size]
+        return marked.repeat_interleave(flex.BLOCK, 0).repeat_interleave(flex.BLOCK, 1)
 
-    partial = covered(blocks.kv_num_blocks, blocks.kv_indices)
-    full = covered(blocks.full_kv_num_blocks, blocks.full_kv_indices)
+    partial, full, *by_key = map(covered, blocks.lists[::2], blocks.lists[1::2])
+    allowed = blocks.sees(torch.arange(len(full))[:, None], torch.arange(full.shape[1]))
+    expected = torch.zeros_like(full)
+    expected[: len(seen), : seen.shape[1]] = seen
     assert not (partial & full).any()
-    assert torch.equal(full | partial & create_mask(blocks.mask_mod, 1, 1, size, size, "cpu")[0, 0], seen)
+    assert torch.equal(full | partial & allowed, expected)
+    assert torch.equal(torch.stack(by_key), torch.stack([partial, full]).mT)
+
+
+@given(ROWS, st.sampled_from([0, 260]), st.sampled_from([None, 1, 100, 300]))
+def test_the_gpu_kernel_reads_every_block_that_is_seen_and_masks_all_but_whole_ones(runs, stem, window):
+    assert_blocks_cover(*tree_of([[(7, stem), *row] for row in runs], window))
 
 
 def test_the_gpu_kernel_skips_the_blocks_of_other_branches():
     mask, _ = tree_of([[(0, 256), (reply, 128)] for reply in range(1, 5)])
-    blocks = flex.block_mask(mask, torch.device("cpu"))
-    assert blocks.kv_num_blocks.flatten().tolist() == [1] * 6
-    assert blocks.full_kv_num_blocks.flatten().tolist() == [0, 1, 2, 2, 2, 2]
+    partial, _, full, *_ = flex.blocks_of(mask, torch.device("cpu")).lists
+    assert partial.flatten().tolist() == [1] * 6
+    assert full.flatten().tolist() == [0, 1, 2, 2, 2, 2]
 
 
-def assert_forward_agrees(variant):
-    window, options = VARIANTS[variant]
-    mask, seen = tree_of(DEEP, window)
-    given_inputs = [x.detach() for x in inputs(len(seen))]
-    expected = tiles.attend(*given_inputs, mask, options)
-    torch.testing.assert_close(flex.attend(*given_inputs, mask, options), expected, atol=1e-4, rtol=1e-4)
+@pytest.fixture(params=["own", pytest.param("gpu", marks=pytest.mark.slow)])
+def path(request):
+    """A CPU's own kernels, or the GPU's path."""
+    if request.param == "gpu":
+        request.getfixturevalue("graphs")
+    return request.param
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_gpu_path_uncompiled_on_a_cpu(variant, monkeypatch):
-    monkeypatch.setattr(flex, "_kernel", lambda: flex_attention)
-    assert_forward_agrees(variant)
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("gpu_path", [False, True])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_a_piece_below_a_carried_path_gets_the_answers_of_the_whole_tree(variant, gpu_path, monkeypatch):
-    monkeypatch.setattr(flex, "_kernel", lambda: flex_attention)
-    monkeypatch.setattr(flex, "supports", lambda *_: gpu_path)
-    monkeypatch.setattr(flash, "supports", (lambda *_: False) if gpu_path else flash.supports)
+def test_a_piece_below_a_carried_path_gets_the_answers_of_the_whole_tree(variant, path):
     (window, options), start = VARIANTS[variant], 555
     whole, seen = tree_of(DEEP[:4], window)
     earliest = None if window is None else whole.earliest[start:]
     piece = TreeMask(whole.ends[start:] - start, whole.depths[start:], earliest)
-    query, key, value = given_inputs = [x.detach() if gpu_path else x for x in inputs(len(seen))]
+    query, key, value = given_inputs = inputs(len(seen))
     above = [(key[:, :, span], value[:, :, span]) for span in (slice(500), slice(500, start))]
     got = interface.attend(*(x[:, :, start:] for x in given_inputs), piece, options, above)
     expected = dense(query, key, value, seen, options)[:, start:]
-    if not gpu_path:  # FlexAttention has no backward on a CPU
-        weights = torch.randn_like(expected)
-        got, expected = ((x, *torch.autograd.grad(x, given_inputs, weights)) for x in (got, expected))
+    weights = torch.randn_like(expected)
+    got, expected = ((x, *torch.autograd.grad(x, given_inputs, weights)) for x in (got, expected))
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("gpu_path", [False, True])
 @pytest.mark.parametrize("start", [0, 100])
-def test_a_slot_sees_ahead_within_an_image(start, gpu_path, monkeypatch):
+def test_a_slot_sees_ahead_within_an_image(start, path):
     """The image crosses the kernels' blocks, and is longer than the window."""
-    monkeypatch.setattr(flex, "_kernel", lambda: flex_attention)
-    monkeypatch.setattr(flex, "supports", lambda *_: gpu_path)
     whole, seen = tree_of(DEEP[:4], window=150)
     ahead = torch.zeros_like(whole.ends)
     ahead[120:400] = torch.arange(280).flip(0)
@@ -160,36 +146,17 @@ def test_a_slot_sees_ahead_within_an_image(start, gpu_path, monkeypatch):
     torch.testing.assert_close(
         got, dense(query, key, value, seen, Options(0.3))[:, start:], atol=1e-4, rtol=0
     )
-    if gpu_path:  # Uncompiled, it reads every block.
-        blocks = flex.block_mask(piece.below_path(), torch.device("cpu")).to_dense()[0, 0].bool()
-        read = blocks.repeat_interleave(flex.BLOCK, 0).repeat_interleave(flex.BLOCK, 1)
-        assert read[: len(seen) - start, : len(seen)][seen[start:]].all()
+    whole.ahead = ahead
+    assert_blocks_cover(whole, seen)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["plain", "window", "soft cap"])
 def test_the_gpu_path_compiled_for_a_cpu(variant):
-    assert_forward_agrees(variant)
-
-
-@pytest.mark.slow
-def test_the_gpu_path_stays_compiled_for_many_kinds_of_input(monkeypatch):
-    graphs = []
-    counting = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
-    monkeypatch.setattr(torch, "compile", counting)
-    monkeypatch.setattr(flex, "_kernel", functools.cache(flex._kernel.__wrapped__))
-    torch.compiler.reset()
-    mask, seen = tree_of([[(0, 30)]])
-    for dtype, heads in itertools.product([torch.float32, torch.bfloat16], range(1, 6)):
-        flex.attend(*torch.randn(3, 1, heads, len(seen), 16, dtype=dtype), mask, Options(0.3))
-    assert len(graphs) >= 10
-    torch.compiler.reset()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_gpu_kernel(variant):
+    """Inductor's kernel for a CPU skips blocks as the GPU's does. It has no backward and no log-sum-exp."""
     window, options = VARIANTS[variant]
-    sinks = None if options.sinks is None else options.sinks.cuda()
-    for runs in (DEEP, DEEP[:2], DEEP[-1:]):
-        assert_agrees(flex.attend, runs, window, Options(options.scale, options.softcap, sinks=sinks), "cuda")
+    for runs in (DEEP, DEEP[-1:]):
+        mask, seen = tree_of(runs, window)
+        given_inputs = [x.detach() for x in inputs(len(seen))]
+        expected = dense(*given_inputs, seen, options)
+        torch.testing.assert_close(flex.attend(*given_inputs, mask, options), expected, atol=1e-4, rtol=1e-4)
