@@ -89,7 +89,9 @@ def all_reduced(counts: Tensor, op: Any, group: dist.ProcessGroup | None) -> Ten
     """``counts`` combined by ``op`` over the ranks of ``group``, all of which must call this."""
     # NCCL reduces only on a GPU, and a batch is often still on the CPU when it is cut.
     devices = [part.partition(":")[0] for part in dist.get_backend_config(group).split(",")]
-    shared = counts if counts.device.type in devices else counts.to(devices[0])
+    # ``init_process_group(device_id=...)`` binds a device without making it the current one.
+    bound = getattr(group or dist.group.WORLD, "bound_device_id", None)
+    shared = counts if counts.device.type in devices else counts.to(bound or devices[0])
     dist.all_reduce(shared, op, group)
     return shared.to(counts.device)
 
