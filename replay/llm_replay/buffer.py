@@ -34,6 +34,7 @@ from llm_replay.samplers.kinds import new_draws, saved_sampler
 from llm_replay.samplers.readiness import group_keys
 from llm_replay.samplers.uniform import UniformSampler
 from llm_replay.storages.base import Storage
+from llm_replay.storages.devices import tensors_on
 from llm_replay.storages.memmap import open_storage
 
 _MAX_VERSION = 2**31 - 1
@@ -239,7 +240,7 @@ class ReplayBuffer:
             weights = self._draws.importance(pick, beta)
             self._commit(pick)
             keys = self._public(pick.keys)
-        return Sample(batch, keys, torch.from_numpy(weights).to(self._storage.device))
+        return Sample(batch, keys, tensors_on(self._storage.device, {"": torch.from_numpy(weights)})[""])
 
     def batches(
         self,
@@ -326,7 +327,7 @@ class ReplayBuffer:
         tokens, and "version", that of the row's oldest policy token.
         """
         with self._storage.lock:
-            return self._storage.summary(self._keys_at(index).ravel())
+            return tensors_on(self._storage.device, self._storage.summary(self._keys_at(index).ravel()))
 
     def refresh(self) -> None:
         """Move a read-only buffer on to the writer's newest commit."""
@@ -404,7 +405,7 @@ class ReplayBuffer:
         """Rows by position, oldest first: an int, a slice, a list or tensor of positions, or a mask."""
         with self._storage.lock:
             keys = self._keys_at(index)
-            batch = self._storage.read(keys.ravel())
+            batch = self._read(keys.ravel())
         return batch if keys.ndim or isinstance(batch, Trajectories) else batch[0]
 
     def __repr__(self) -> str:
@@ -419,7 +420,10 @@ class ReplayBuffer:
             self._wait("trainer", deadline, pick)
         with stage("buffer"):
             batch = self._prefetcher.take(request, pick) if self._prefetcher else None
-            return self._draws.read(pick) if batch is None else batch, pick
+            return self._storage.deliver(self._draws.read(pick) if batch is None else batch), pick
+
+    def _read(self, keys: Ints) -> Batch:
+        return self._storage.deliver(self._storage.read(keys))
 
     def _pick(self, request: DrawRequest) -> Pick | str:
         """The next draw, or why the consumer has to wait."""
@@ -483,7 +487,7 @@ class ReplayBuffer:
 
     def _hand_out(self, field: str, firsts: Ints, lease: float) -> Lacking:
         keys = group_keys(self._storage.chunks.index, firsts) if len(firsts) else firsts
-        batch = self._storage.read(keys)
+        batch = self._read(keys)
         self._backlog.lease(field, firsts, lease)
         return Lacking(batch, self._public(keys))
 
@@ -533,7 +537,7 @@ class ReplayBuffer:
             held = self._held_keys()
             if keys[0] not in held or keys[-1] not in held:
                 raise RuntimeError("Rows were evicted before they could be read. Pause the buffer's writers.")
-            return self._storage.read(np.arange(keys.start, keys.stop))
+            return self._read(np.arange(keys.start, keys.stop))
 
     def _keys_at(self, index: Any) -> Ints:
         return np.asarray(self._storage.chunks.index.keys_at(positions_of(index, len(self))))

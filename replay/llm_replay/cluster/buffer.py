@@ -16,14 +16,15 @@ from llm_data.arguments import require_type
 from llm_data.extras import require
 from llm_data.record.trajectories import Trajectories
 from llm_data.timing import stage
-from llm_replay.arguments import flat_keys, keyed_priorities
+from llm_replay.arguments import deadline_after, flat_keys, keyed_priorities
 from llm_replay.buffer import ReplayBuffer, Sample
+from llm_replay.cluster.inline import cut, joined, slices_for
 from llm_replay.cluster.parcels import Parcels, split_write
 from llm_replay.cluster.sharded import ShardedBuffer
-from llm_replay.cluster.single import SingleBuffer
+from llm_replay.cluster.single import SingleBuffer, this_node
 from llm_replay.disk.writer import Run
 from llm_replay.encoding.schema import Batch
-from llm_replay.encoding.wire import to_wire
+from llm_replay.encoding.wire import Encoded, write_to_wire
 from llm_replay.late_fields import Lacking, given_columns
 
 # A call that waits for the rate limiter holds a thread, and the call that would release it needs another.
@@ -43,6 +44,8 @@ class RayBuffer:
         actor_options: Ray's options for the actor or for each shard, or a list with those of each shard. By
             default, one CPU.
     """
+
+    _drawn_bytes = 0
 
     def __init__(
         self,
@@ -67,14 +70,13 @@ class RayBuffer:
         if len(options) != len(makers):
             raise ValueError(f"There are {len(makers)} shards and {len(options)} sets of actor_options")
         self._shards = len(makers) if isinstance(make_buffer, Sequence) else 0
-        kind, own = (
-            (ShardedBuffer, {"num_cpus": 0})
-            if self._shards
-            else (SingleBuffer, {"num_cpus": 1, **options[0]})
-        )
-        self._actor = ray.remote(kind).options(**{"max_concurrency": _THREADS, **own}).remote()
+        if self._shards:
+            self._actor = ray.remote(ShardedBuffer).options(num_cpus=0, max_concurrency=_THREADS).remote()
+        else:
+            actor = ray.remote(concurrency_groups={"waiting": _THREADS})(SingleBuffer)
+            self._actor = actor.options(**{"num_cpus": 1, **options[0]}).remote()
         try:
-            self._ask("start", *((makers, options) if self._shards else makers))
+            self._node = self._ask("start", *((makers, options) if self._shards else makers))
         except BaseException:
             ray.kill(self._actor)
             raise
@@ -89,9 +91,10 @@ class RayBuffer:
         """As ``ReplayBuffer.extend``. Shards store a batch of Trajectories once, however often it is sent."""
         with stage("buffer"):
             if not self._shards:
-                return torch.tensor(self._ask("extend", to_wire(batch), version, timeout))
+                rest, slices = self._cut(write_to_wire(batch))
+                return torch.tensor(self._ask_patiently("extend", timeout, rest, version, *slices))
             write, order = split_write(batch, self._shards, require("ray", "ray").put)
-            return torch.tensor(self._ask("extend", write, version, timeout)[np.argsort(order)])
+            return torch.tensor(self._ask("extend", write, version, timeout=timeout)[np.argsort(order)])
 
     def sample(
         self,
@@ -116,10 +119,16 @@ class RayBuffer:
         beta: float | None = None,
     ) -> Sample:
         """As ``ReplayBuffer.draw``."""
+        options = {"rows": rows, "tokens": tokens, "version": version, "beta": beta}
         with stage("buffer"):
-            parcels, keys, weights = self._ask(
-                "draw", n, rows=rows, tokens=tokens, version=version, timeout=timeout, beta=beta
-            )
+            # Ray must be told the number of values to return, so the last draw's size stands for this one's.
+            if count := self._slices_for(self._drawn_bytes * 5 // 4):
+                drawn = self._ask_patiently("draw_in_slices", timeout, count, n, returns=count + 1, **options)
+                (rest, keys, weights), *slices = drawn
+                parcels = Parcels.of(joined(rest, slices))
+            else:
+                parcels, keys, weights = self._ask_patiently("draw", timeout, n, **options)
+            self._drawn_bytes = 0 if self._shards else len(parcels.encoded[0].rows.data)
             return Sample(self._unpack(parcels), torch.tensor(keys), torch.tensor(weights))
 
     def update_priorities(self, keys: Tensor | ArrayLike, priorities: Tensor | ArrayLike) -> None:
@@ -143,7 +152,8 @@ class RayBuffer:
     def lacking(self, field: str, n: int | None = None, *, timeout: float = 0, lease: float = 0) -> Lacking:
         """As ``ReplayBuffer.lacking``."""
         require_type("field", field, str, "a field's name")
-        parcels, keys = self._ask("lacking", field, n, timeout, lease)
+        waits: dict[str, Any] = {"group": "waiting"} if timeout and not self._shards else {}
+        parcels, keys = self._ask("lacking", field, n, timeout, lease, **waits)
         return Lacking(self._unpack(parcels), torch.tensor(keys))
 
     def summary(self, index: Any = slice(None)) -> dict[Any, Tensor]:
@@ -191,8 +201,29 @@ class RayBuffer:
     def _read_keys(self, keys: range) -> Batch:
         return self._unpack(self._ask("read_keys", keys))
 
+    def _cut(self, encoded: Encoded) -> tuple[Encoded, list[bytes]]:
+        return cut(encoded, self._slices_for(len(encoded.rows.data)))
+
+    def _slices_for(self, size: int) -> int:
+        count = slices_for(size)
+        return count if count and self._node != this_node() else 0
+
     def _unpack(self, parcels: Parcels) -> Batch:
         return parcels.unpack(require("ray", "ray").get)
 
-    def _ask(self, method: str, *args: Any, **options: Any) -> Any:
-        return require("ray", "ray").get(getattr(self._actor, method).remote(*args, **options))
+    def _ask_patiently(self, method: str, timeout: float | None, *args: Any, **options: Any) -> Any:
+        """A single actor tries the call on its one busy thread, whose memory is warm, and waits on others."""
+        if self._shards:
+            return self._ask(method, *args, timeout=timeout, **options)
+        deadline_after(timeout)
+        with contextlib.suppress(TimeoutError):
+            return self._ask(method, *args, timeout=0, **options)
+        return self._ask(method, *args, timeout=timeout, group="waiting", **options)
+
+    def _ask(
+        self, method: str, *args: Any, returns: int = 1, group: str | None = None, **options: Any
+    ) -> Any:
+        remote = getattr(self._actor, method)
+        if group or returns > 1:
+            remote = remote.options(num_returns=returns, concurrency_group=group)
+        return require("ray", "ray").get(remote.remote(*args, **options))

@@ -13,7 +13,7 @@ from llm_data.record.grouping import leaders
 from llm_data.record.trajectories import Trajectories
 from llm_replay.encoding.batches import flatten
 from llm_replay.encoding.schema import Batch
-from llm_replay.encoding.wire import Encoded, from_wire, to_wire
+from llm_replay.encoding.wire import Encoded, from_wire, to_wire, write_to_wire
 from llm_replay.joining import joined_rows
 
 _DIGESTED = ("rows.group_id", "rows.episode_id", "rows.segment", "rows.reward", "offsets", "tokens.ids")
@@ -27,8 +27,8 @@ class Parcels(NamedTuple):
     """For each row, the number of its shard."""
 
     @classmethod
-    def of(cls, batch: Batch) -> "Parcels":
-        return cls([to_wire(batch)], np.arange(0))
+    def of(cls, encoded: Encoded) -> "Parcels":
+        return cls([encoded], np.arange(0))
 
     def unpack(self, fetch: Callable[[Any], Encoded]) -> Batch:
         parts = [from_wire(part if isinstance(part, Encoded) else fetch(part)) for part in self.encoded]
@@ -76,7 +76,7 @@ def split_write(batch: Batch, shards: int, put: Callable[[Encoded], Any]) -> tup
     parts = []
     for start, stop in pairwise([*np.flatnonzero(np.diff(owners[order], prepend=-1)).tolist(), count]):
         rows, home = batch[start:stop], None if homes is None else int(homes[order[start]])
-        parts.append(Part(put(to_wire(rows)), stop - start, _digest(rows), home))
+        parts.append(Part(put(write_to_wire(rows)), stop - start, _digest(rows), home))
     fields = str([(name, values.dtype, values.shape[1:]) for name, values in tensors.items()])
     return Write(parts, fields, to_wire(batch[:0]), isinstance(batch, Trajectories), largest), order
 

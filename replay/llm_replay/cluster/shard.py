@@ -6,8 +6,9 @@ the shard's storage, unless they are called public.
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import filelock
 import numpy as np
@@ -19,8 +20,8 @@ from llm_replay.disk import checkpoint
 from llm_replay.disk.inspection import inspect
 from llm_replay.disk.manifest import UNFINISHED
 from llm_replay.encoding.capacity import Capacity
-from llm_replay.encoding.schema import Tensors
-from llm_replay.encoding.wire import Encoded, from_wire, to_wire
+from llm_replay.encoding.schema import Batch, Tensors
+from llm_replay.encoding.wire import Encoded, from_wire
 from llm_replay.errors import DamagedStore
 from llm_replay.late_fields import Given, lengths_of, stored_update
 from llm_replay.limiter import RateLimiter
@@ -77,8 +78,9 @@ class Shard:
         with contextlib.suppress(filelock.Timeout), filelock.FileLock(settings.store / "lock", timeout=60):
             pass
         is_first_run = (settings.store / UNFINISHED).exists()
-        self._buffer = ReplayBuffer.open(settings.store, sampler=settings.sampler, durable=settings.durable)
-        set_outcome(self._buffer, has_failed=True)
+        self._buffer = built(
+            partial(ReplayBuffer.open, settings.store, sampler=settings.sampler, durable=settings.durable)
+        )
         if is_first_run:  # Opening removed the mark, but this is still the run that made the store.
             (settings.store / UNFINISHED).touch()
         self._buffer._key_map.has_given = True
@@ -101,7 +103,7 @@ class Shard:
         if self.status().tail <= tail:
             if isinstance(self._buffer._draws, PrioritizedDraws):
                 self._buffer._draws.raise_top(top)
-            self._buffer.extend(from_wire(encoded), version=version)
+            self._buffer.extend(cast(Batch, encoded), version=version)
         status = self.status()
         return int(self._buffer._public(np.array([status.tail - len(encoded)]))[0]), status
 
@@ -136,7 +138,7 @@ class Shard:
     def take(self, chosen: Ints, random: int) -> tuple[Array, Encoded]:
         draws = self._buffer._draws
         pick = Pick(chosen, draws.expand(chosen), Cursor(random))
-        encoded = to_wire(draws.read(pick))
+        encoded = self._buffer.storage.deliver(draws.read(pick))
         draws.commit(pick)
         return self._buffer._public(pick.keys).numpy(), encoded
 
@@ -147,13 +149,13 @@ class Shard:
 
     def hand_out(self, field: str, firsts: Ints, lease: float) -> tuple[Array, Encoded]:
         batch, public = self._buffer._hand_out(field, firsts, lease)
-        return public.numpy(), to_wire(batch)
+        return public.numpy(), batch
 
     def read(self, keys: Ints) -> tuple[None, Encoded]:
-        return None, to_wire(self._buffer.storage.read(keys))
+        return None, self._buffer._read(keys)
 
     def summary(self, keys: Ints) -> Tensors:
-        return {name: values.cpu() for name, values in self._buffer.storage.summary(keys).items()}
+        return self._buffer.storage.summary(keys)
 
     # Checkpoints
 

@@ -48,16 +48,14 @@ def dense(tensors: Tensors) -> Tensors:
     return tensors
 
 
-def build(schema: Schema, tensors: Tensors, size: tuple[int, ...], device: torch.device) -> Batch:
+def build(schema: Schema, tensors: Tensors, size: tuple[int, ...]) -> Batch:
     """The inverse of ``flatten``. A TensorDict's rows take the batch dimensions ``size``."""
-    if device != _CPU:  # Quicker than reading its type.
-        tensors = {name: values.to(device) for name, values in tensors.items()}
     if schema.has_tokens:
         return Trajectories.from_columns(tensors)
     if len(size) > 1:
         tensors = {name: values.view(size + values.shape[1:]) for name, values in tensors.items()}
     batch_size = torch.Size(size + schema.row_shape)
-    return _nest(tensors, batch_size, device) if schema.is_nested else plain(tensors, batch_size, device)
+    return nest(tensors, batch_size, _CPU) if schema.is_nested else plain(tensors, batch_size, _CPU)
 
 
 def check_limit(value: int, limit: int, what: str) -> None:
@@ -85,12 +83,12 @@ def _check_stack(stack: Any, prefix: tuple[str, ...]) -> None:
         raise ValueError(f"Every row needs the same fields, but only some of this lazy stack have {names}")
 
 
-def _nest(tensors: Tensors, size: torch.Size, device: torch.device) -> TensorDict:
+def nest(tensors: Tensors, size: torch.Size, device: torch.device) -> TensorDict:
     entries: dict[str, Any] = {}
     for name, values in tensors.items():
         if isinstance(name, str):
             entries[name] = values
         else:
             entries.setdefault(name[0], {})[name[1:] if len(name) > 2 else name[1]] = values
-    nested = {key: _nest(value, size, device) for key, value in entries.items() if isinstance(value, dict)}
+    nested = {key: nest(value, size, device) for key, value in entries.items() if isinstance(value, dict)}
     return plain(entries | nested, size, device)

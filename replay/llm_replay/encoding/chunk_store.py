@@ -60,10 +60,8 @@ class ChunkStore(ABC):
 
     def read(self, keys: Ints, names: Collection[Name] | None = None) -> Tensors:
         """New tensors with the live rows ``keys``: at least those of the named columns that exist, or all."""
-        schema, records = self.schema, self._records(keys)
+        schema, (records, sources) = self.schema, self.locate(keys, names)
         assert schema is not None
-        is_plain = not self.patches and len(self._schemas) == 1 and self._schemas[0][1] is schema
-        sources = None if is_plain else self._sources(keys, records, names)
         if not schema.by_digest:
             return decode(schema, records, names, sources)
         parts = {axis: schema.part("files", axis.name) for axis in schema.by_digest}
@@ -75,6 +73,14 @@ class ChunkStore(ABC):
             records, sources = self._file_sources(axis, np.unique(tensors[axis.named_by].numpy()))
             tensors |= decode(part, records, names, sources)
         return tensors
+
+    def locate(
+        self, keys: Ints, names: Collection[Name] | None = None
+    ) -> tuple[Records, list[Source] | None]:
+        """The rows' records, and what stands in for them if some may have an older schema or patches."""
+        records = self._records(keys)
+        is_plain = not self.patches and len(self._schemas) == 1 and self._schemas[0][1] is self.schema
+        return records, None if is_plain else self._sources(keys, records, names)
 
     def has(self, keys: Ints, name: Name) -> NDArray[np.bool_]:
         """Whether each row was written with a value of this column, or was given any by an update."""

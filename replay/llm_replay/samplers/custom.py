@@ -88,7 +88,7 @@ class CustomDraws(Draws):
         new = np.array([key for key in np.unique(keys[weights > 0]).tolist() if key not in self._rows_of])
         if len(new):
             rows, counts = self.expand(new), self.sizes(new)[0]
-            self._selector.add(rows.tolist(), {k: v.cpu() for k, v in self._storage.summary(rows).items()})
+            self._selector.add(rows.tolist(), self._storage.summary(rows))
             for key, first in zip(rows.tolist(), np.repeat(new, counts).tolist(), strict=True):
                 self._first_of[key] = first
                 self._rows_of.setdefault(first, []).append(key)

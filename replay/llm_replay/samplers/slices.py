@@ -66,7 +66,7 @@ class SliceDraws(Draws):
         super().sync(until)
 
     def read(self, pick: Pick) -> Batch:
-        batch = self._storage.read(pick.keys)
+        batch = self._storage.decoded(pick.keys)
         if self._in_rows:
             return batch
         if self.sampler.where == "last":
@@ -92,7 +92,7 @@ class SliceDraws(Draws):
         # New rows can complete the slices that start just before them, or carry their episode on.
         keys = np.arange(max(index.head, keys[0] - steps), keys[-1] + 1)
         names = chunks.read(keys, [episode_key])[episode_key].reshape(len(keys), -1)
-        ends = np.append(np.flatnonzero((names[1:] != names[:-1]).any(1).cpu().numpy()) + 1, len(keys))
+        ends = np.append(np.flatnonzero((names[1:] != names[:-1]).any(1).numpy()) + 1, len(keys))
         steps_left = np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(len(keys))
         self._set_weights(keys, steps_left == steps if self.sampler.where == "last" else steps_left >= steps)
 
@@ -107,7 +107,7 @@ def _narrow(batch: Trajectories, steps: int, fractions: torch.Tensor | None) -> 
     spare = (steps_before.diff() - steps).clamp(min=0)
     if not spare.any():
         return batch
-    skipped = spare if fractions is None else (fractions.to(spare.device) * (spare + 1)).long()
+    skipped = spare if fractions is None else (fractions * (spare + 1)).long()
 
     # Rows that keep their start or their end index past the last step, so one more entry is added.
     step_turns = torch.cat([is_step.nonzero()[:, 0], turn_row.new_tensor([len(turn_row)])])

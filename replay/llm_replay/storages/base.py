@@ -18,15 +18,24 @@ from llm_replay.disk.reader import StoreReader
 from llm_replay.encoding.batches import build, flatten
 from llm_replay.encoding.capacity import Capacity
 from llm_replay.encoding.chunk_store import ChunkStore
+from llm_replay.encoding.encode import Chunk
 from llm_replay.encoding.files import encode_files
 from llm_replay.encoding.groups import encode_groups
 from llm_replay.encoding.schema import Batch, Schema, Tensors
 from llm_replay.encoding.state import State
 from llm_replay.encoding.updating import update_of
-from llm_replay.encoding.writes import Write
+from llm_replay.encoding.wire import (
+    Encoded,
+    check_intact,
+    from_wire,
+    places_of,
+    stored_to_wire,
+    to_wire,
+    write_from_wire,
+)
+from llm_replay.encoding.writes import Attachment, Write
 from llm_replay.errors import Closed
-
-CPU = torch.device("cpu")
+from llm_replay.storages.devices import CPU, batch_on
 
 
 def checked_capacity(max_size: int | None, max_tokens: int | None) -> Capacity:
@@ -45,6 +54,8 @@ class Storage(ABC):
         self.chunks, self.capacity = chunks, capacity
         self.device = device
         """Where batches are read to."""
+        self.gives_encoded = False
+        """Set in an actor, whose batches go to another process."""
         self.is_closed = False
 
     @property
@@ -72,51 +83,77 @@ class Storage(ABC):
         if self.is_closed:
             raise Closed("This buffer is closed")
 
-    def write(self, batch: Batch, version: int | None, accept: Callable[[Schema], None]) -> Ints:
+    def write(self, batch: Batch | Encoded, version: int | None, accept: Callable[[Schema], None]) -> Ints:
         """Add all of the batch, or none if it or ``accept`` objects to its schema. Returns its rows' keys."""
-        tensors, chunks = flatten(batch), self.chunks
-        if chunks.schema is None and isinstance(batch, Trajectories):
+        held, first_key = self.chunks.schema, self.chunks.index.tail
+        if isinstance(batch, Encoded):
+            check_intact(batch)
+            schema = held.with_columns({}) if held else batch.schema
+            if batch.checksum is not None and schema == batch.schema:
+                self._accept(schema, accept)
+                self._append(schema, *write_from_wire(batch, first_key), version)
+                return first_key + places_of(batch.rows)
+            batch = from_wire(batch)
+        tensors = flatten(batch)
+        if held is None and isinstance(batch, Trajectories):
             check_layout(tensors)
-        schema = (
-            Schema.of(batch, tensors) if chunks.schema is None else chunks.schema.for_batch(batch, tensors)
-        )
+        schema = Schema.of(batch, tensors) if held is None else held.for_batch(batch, tensors)
+        self._accept(schema, accept)
+        if not len(batch):
+            return np.arange(0)
+        chunk, places = encode_groups(schema, tensors, len(batch))
+        self._append(schema, chunk, encode_files(schema, tensors, first_key + len(places)), version)
+        return first_key + places
+
+    def _accept(self, schema: Schema, accept: Callable[[Schema], None]) -> None:
         accept(schema)
         if self.capacity.max_tokens and not schema.has_tokens:
             raise ValueError(
                 "A TensorDict has no tokens to count. Give this storage max_size, not max_tokens."
             )
-        if not len(batch):
-            return np.arange(0)
-        chunk, places = encode_groups(schema, tensors, len(batch))
+
+    def _append(self, schema: Schema, chunk: Chunk, files: list[Attachment], version: int | None) -> None:
         if version is not None:
             chunk.entries["version"][chunk.entries["version"] < 0] = version
             chunk = chunk._replace(newest=max(chunk.newest, version))
-        first_key, head = chunks.index.tail, self.capacity.head_after(chunks.index, chunk.entries)
-        chunks.append(
-            Write(schema, first_key, head, chunk, encode_files(schema, tensors, first_key + len(places)))
+        index = self.chunks.index
+        self.chunks.append(
+            Write(schema, index.tail, self.capacity.head_after(index, chunk.entries), chunk, files)
         )
-        return first_key + places
 
     def update(self, keys: Ints, columns: Tensors) -> None:
         """Give the live rows ``keys`` these columns, laid out as in a batch of those rows: all, or none."""
         if len(keys) and columns:
             self.chunks.append(update_of(self.chunks, keys, columns))
 
-    def read(self, keys: Ints) -> Batch:
-        """The live rows ``keys``, as a new batch. A TensorDict takes the shape of ``keys``."""
+    def decoded(self, keys: Ints) -> Batch:
+        """The live rows ``keys``, as a new batch on the CPU. A TensorDict takes the shape of ``keys``."""
         schema = self.chunks.schema
         if schema is None:
-            return Trajectories.from_lists([], []).to(self.device)
-        return build(schema, self.chunks.read(keys.ravel()), keys.shape, self.device)
+            return Trajectories.from_lists([], []).cpu()
+        return build(schema, self.chunks.read(keys.ravel()), keys.shape)
+
+    def read(self, keys: Ints) -> Batch:
+        """The live rows ``keys``, for ``deliver``."""
+        if self.gives_encoded and self.chunks.schema:
+            return stored_to_wire(self.chunks, keys)
+        return self.decoded(keys)
+
+    def deliver(self, batch: Batch) -> Batch:
+        """Rows as the caller gets them. Call it on the caller's thread, whose CUDA stream takes the copy."""
+        if self.gives_encoded:
+            return batch if isinstance(batch, Encoded) else to_wire(batch)
+        return batch if self.device == CPU else batch_on(self.device, batch)
 
     def summary(self, keys: Ints) -> Tensors:
+        """On the CPU."""
         schema, index = self.chunks.schema, self.chunks.index
         names = [column.name for column in schema.columns if column.axis == "rows"] if schema else []
         tensors = self.chunks.read(keys, names) if schema else {}
         entries = index.entries[keys - index.head]
         known = {"lengths": entries["tokens"].astype(np.int64), "version": entries["version"].copy()}
-        return {name: torch.from_numpy(values).to(self.device) for name, values in known.items()} | {
-            name: tensors[name].to(self.device) for name in names
+        return {name: torch.from_numpy(values) for name, values in known.items()} | {
+            name: tensors[name] for name in names
         }
 
     @property

@@ -14,7 +14,8 @@ from llm_replay.encoding.chunk_store import ChunkStore
 from llm_replay.encoding.copying import copy_of
 from llm_replay.encoding.encode import Chunk
 from llm_replay.encoding.writes import Attachment, Placed, Write
-from llm_replay.storages.base import CPU, Storage, checked_capacity
+from llm_replay.storages.base import Storage, checked_capacity
+from llm_replay.storages.devices import CPU
 
 
 class _MemoryStorage(Storage):
@@ -104,8 +105,10 @@ class _ChunkList(_InMemory):
         self._chunks: deque[tuple[int, NDArray[np.uint8]]] = deque()
 
     def _keep(self, chunk: Chunk, stop_key: int, head: int) -> int:
-        self._chunks.append((stop_key, chunk.data))
-        return chunk.data.ctypes.data
+        # Data that is read-only lies in Ray's object store, which must get it back.
+        data = chunk.data if chunk.data.flags.writeable else chunk.data.copy()
+        self._chunks.append((stop_key, data))
+        return data.ctypes.data
 
     def _evict(self) -> None:
         super()._evict()

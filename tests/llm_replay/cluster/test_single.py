@@ -106,6 +106,14 @@ def test_a_column_that_only_the_table_declares_survives(buffer):
     assert buffer[-len(batch) :] == batch
 
 
+def test_large_batches_cross_nodes_whatever_the_size_of_the_last(buffer):
+    for length in (40_000, 40_000, 120_000, 10, 10):
+        ids = torch.randint(152_000, (2 * length,))
+        batch = Trajectories.from_flat(ids, [0, length, 2 * length], ids >= 0, rows={"group_id": int(ids[0])})
+        buffer.extend(batch)
+        assert buffer.sample(1) == batch
+
+
 def test_late_fields(buffer):
     keys = buffer.extend(groups(1))
     assert keys[-1] in buffer.lacking("reward").keys
