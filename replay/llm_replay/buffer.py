@@ -20,17 +20,16 @@ from llm_data.timing import stage, waiting
 from llm_replay.arguments import deadline_after, flat_keys, keyed_priorities, positions_of, whole_number
 from llm_replay.disk import checkpoint
 from llm_replay.encoding.schema import Batch
-from llm_replay.encoding.state import State
-from llm_replay.errors import NO_COPIES, Closed, NotEnoughRows
+from llm_replay.errors import EVICTED, NO_COPIES, Closed, NotEnoughRows
 from llm_replay.late_fields import Backlog, Given, Lacking, given_columns, stored_update
 from llm_replay.limiter import LimiterState, RateLimiter
 from llm_replay.locating import buffer_folder
 from llm_replay.prefetch import Prefetcher
-from llm_replay.samplers.base import Sampler, describe
+from llm_replay.samplers.base import Sampler
 from llm_replay.samplers.draws import DrawRequest, Pick, draw_request
 from llm_replay.samplers.kept import KeptState, is_vacant
-from llm_replay.samplers.keys import KeyMap
-from llm_replay.samplers.kinds import new_draws, saved_sampler
+from llm_replay.samplers.keys import Keys
+from llm_replay.samplers.kinds import is_saved_with, new_draws, saved_sampler
 from llm_replay.samplers.readiness import group_keys
 from llm_replay.samplers.uniform import UniformSampler
 from llm_replay.storages.base import Storage
@@ -48,7 +47,7 @@ class Sample(NamedTuple):
     batch: Batch
     """The rows, as ``sample`` gives them."""
     keys: Tensor
-    """Each row's key, on the CPU. It never comes to name another row."""
+    """Each row's key, on the CPU. Keys are never reused."""
     weights: Tensor
     """Each row's importance weight, in (0, 1], on the batch's device. All 1 unless prioritized."""
 
@@ -88,7 +87,7 @@ class ReplayBuffer:
             )
         seed, depth = whole_number("seed", seed, least=0), whole_number("prefetch", prefetch, least=0)
         self._storage, self._batch_size = storage, whole_number("batch_size", batch_size)
-        self._key_map, self._follows_writer, self._backlog = KeyMap.of(storage), False, Backlog("")
+        self._keys, self._backlog = Keys(storage), Backlog()
         with storage.lock:
             if storage.is_closed:
                 raise ValueError(
@@ -96,7 +95,7 @@ class ReplayBuffer:
                 )
             saved = storage.kept_state() if is_vacant(storage) else None
             if saved:
-                self._key_map.shifts = saved[0].values.get("keys", [])
+                self._keys.map.shifts = saved[0].values.get("keys", [])
                 sampler = sampler or saved_sampler(saved[0].values)
             self._draws = new_draws(sampler or UniformSampler(), storage, seed)
             if storage.chunks.schema:
@@ -146,7 +145,7 @@ class ReplayBuffer:
         except BaseException:
             storage.close()
             raise
-        buffer._follows_writer = readonly
+        buffer._keys.follows_writer = readonly
         return buffer
 
     @property
@@ -193,7 +192,7 @@ class ReplayBuffer:
             if self._limiter:
                 self._limiter.wrote(len(keys))
             self._changed()
-            return self._public(keys)
+            return self._keys.public(keys)
 
     def sample(
         self,
@@ -239,7 +238,7 @@ class ReplayBuffer:
             batch, pick = self._read_next(request, deadline)
             weights = self._draws.importance(pick, beta)
             self._commit(pick)
-            keys = self._public(pick.keys)
+            keys = self._keys.public(pick.keys)
         return Sample(batch, keys, tensors_on(self._storage.device, {"": torch.from_numpy(weights)})[""])
 
     def batches(
@@ -275,7 +274,7 @@ class ReplayBuffer:
         flat, values = keyed_priorities(keys, priorities)
         with self._storage.lock, stage("buffer"):
             self._sync()
-            self._draws.set_priorities(self._stored(flat), values)
+            self._draws.set_priorities(self._keys.stored(flat), values)
             self._changed()
 
     def update(
@@ -342,7 +341,7 @@ class ReplayBuffer:
             self._sync()
             state = self._draws.state()
             limiter = self._limiter.state() if self._limiter else None
-            state.values.update(limiter=limiter, keys=self._shifts())
+            state.values.update(limiter=limiter, keys=self._keys.shifts)
             self._storage.save(Path(path), state)
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -356,10 +355,10 @@ class ReplayBuffer:
             old_tail = self._storage.chunks.index.tail
             source, state = checkpoint.read(buffer_folder(Path(path)))
             with contextlib.closing(source):
-                is_same = self._has_sampler_of(state, len(source.index))
+                is_same = is_saved_with(self.sampler, state.values, len(source.index))
                 self._storage.load(source)
             index = self._storage.chunks.index
-            self._key_map.go_back(old_tail, state.values.get("keys", []), index.tail)
+            self._keys.map.go_back(old_tail, state.values.get("keys", []), index.tail)
             if is_same:
                 self._draws.load_state(state)
             self._draws.sync()
@@ -369,7 +368,7 @@ class ReplayBuffer:
                 self._limiter = LimiterState(self._limiter.limiter, index.head, state.values["limiter"])
             if self._kept:
                 self._kept.copy()
-            elif self._key_map.shifts and is_vacant(self._storage):
+            elif self._keys.map.shifts and is_vacant(self._storage):
                 self._kept = KeptState(self._storage, self._draws, None)
             self._changed()
 
@@ -431,8 +430,6 @@ class ReplayBuffer:
         storage.check_open()
         storage.refresh()
         draws.sync()
-        if request.tokens:
-            self._check_request(request)
         draws.start_epoch(request)
         if self._limiter is None:
             return draws.pick(request)
@@ -450,20 +447,6 @@ class ReplayBuffer:
             storage.lock.notify_all()
         return reason
 
-    def _check_request(self, request: DrawRequest) -> None:
-        if request.tokens and (schema := self._storage.chunks.schema) and not schema.has_tokens:
-            raise ValueError("A TensorDict has no tokens to count. Ask for rows.")
-
-    def _has_sampler_of(self, state: State, rows: int) -> bool:
-        """Another sampler's checkpoint is refused, unless it has no rows and so no counts to lose."""
-        name, settings = state.values["sampler"], state.values["settings"]
-        is_same = describe(self.sampler) == {"sampler": name, "settings": settings}
-        if rows and not is_same:
-            raise ValueError(
-                f"The checkpoint was saved with a {name} of {settings}, and this buffer has {self.sampler}"
-            )
-        return is_same
-
     def _commit(self, pick: Pick) -> None:
         self._draws.commit(pick)
         if self._limiter:
@@ -472,7 +455,7 @@ class ReplayBuffer:
 
     def _update(self, keys: Ints, given: Given) -> None:
         self._sync()
-        live, columns = stored_update(self._storage.chunks, self._stored(keys), given)
+        live, columns = stored_update(self._storage.chunks, self._keys.stored(keys), given)
         if len(live):
             self._storage.update(live, columns)
             self._draws.sync()
@@ -480,16 +463,13 @@ class ReplayBuffer:
 
     def _find_lacking(self, field: str, most: int | None) -> Ints:
         self.refresh()
-        chunks = self._storage.chunks
-        if self._backlog.history != chunks.history:
-            self._backlog = Backlog(chunks.history)
-        return self._backlog.find(chunks, field, most)
+        return self._backlog.find(self._storage.chunks, field, most)
 
     def _hand_out(self, field: str, firsts: Ints, lease: float) -> Lacking:
         keys = group_keys(self._storage.chunks.index, firsts) if len(firsts) else firsts
         batch = self._read(keys)
         self._backlog.lease(field, firsts, lease)
-        return Lacking(batch, self._public(keys))
+        return Lacking(batch, self._keys.public(keys))
 
     def _sync(self) -> None:
         """Raise if the storage is closed, and take in what any buffer has written to it."""
@@ -511,21 +491,6 @@ class ReplayBuffer:
             self._storage.lock.wait(min(left, _POLL_SECONDS))
         self._storage.check_open()
 
-    def _shifts(self) -> list[list[int]]:
-        """The key map's shifts. A reader takes the writer's, so that its keys mean the same."""
-        if self._follows_writer and (history := self._storage.chunks.history) != self._key_map.history:
-            saved = self._storage.kept_state()
-            self._key_map.shifts = saved[0].values.get("keys", []) if saved else []
-            self._key_map.history = history if saved else ""
-        return self._key_map.shifts
-
-    def _public(self, keys: Ints) -> Tensor:
-        self._key_map.has_given = True
-        return torch.from_numpy(self._key_map.public(keys) if self._shifts() else keys)
-
-    def _stored(self, keys: Ints) -> Ints:
-        return self._key_map.stored(keys, self._storage.chunks.index.tail)
-
     def _held_keys(self) -> range:
         """With ``_read_keys``, how the writers of ``llm_data.files`` read every row without a draw."""
         with self._storage.lock:
@@ -536,7 +501,7 @@ class ReplayBuffer:
         with self._storage.lock:
             held = self._held_keys()
             if keys[0] not in held or keys[-1] not in held:
-                raise RuntimeError("Rows were evicted before they could be read. Pause the buffer's writers.")
+                raise RuntimeError(EVICTED)
             return self._read(np.arange(keys.start, keys.stop))
 
     def _keys_at(self, index: Any) -> Ints:

@@ -6,6 +6,7 @@ NO_COPIES = (
     "A buffer and its rows cannot be pickled or copied. Use save and load, "
     "or read a store from another process with ReplayBuffer.open(path, readonly=True)."
 )
+EVICTED = "Rows were evicted before they could be read. Pause the buffer's writers."
 
 
 class NotEnoughRows(ValueError):

@@ -179,14 +179,16 @@ def _rows_around(chunks: ChunkStore, keys: Ints) -> tuple[Ints, Ints]:
 class Backlog:
     """Finds the groups that lack a field, without looking again at the older ones that have it."""
 
-    def __init__(self, history: str) -> None:
-        self.history = history
+    def __init__(self) -> None:
+        self._history = ""
         self._done_before: dict[str, int] = {}
         self._leases: dict[str, dict[int, float]] = {}
         """For each field, when each group that was handed out may be handed out again."""
 
     def find(self, chunks: ChunkStore, field: str, most: int | None) -> Ints:
         """The first keys of the oldest such groups that are under no lease."""
+        if self._history != chunks.history:
+            self._history, self._done_before, self._leases = chunks.history, {}, {}
         index, now = chunks.index, time.monotonic()
         leases = self._leases[field] = {k: end for k, end in self._leases.get(field, {}).items() if end > now}
         found: list[int] = []

@@ -27,6 +27,7 @@ from llm_replay.late_fields import Given, lengths_of, stored_update
 from llm_replay.limiter import RateLimiter
 from llm_replay.samplers.base import Sampler
 from llm_replay.samplers.draws import Cursor, DrawRequest, Offer, Pick
+from llm_replay.samplers.kinds import is_saved_with
 from llm_replay.samplers.prioritized import PrioritizedDraws
 from llm_replay.storages.memmap import LazyMemmapStorage
 
@@ -83,7 +84,7 @@ class Shard:
         )
         if is_first_run:  # Opening removed the mark, but this is still the run that made the store.
             (settings.store / UNFINISHED).touch()
-        self._buffer._key_map.has_given = True
+        self._buffer._keys.map.has_given = True
 
     def status(self) -> Status:
         index, draws = self._buffer.storage.chunks.index, self._buffer._draws
@@ -105,16 +106,16 @@ class Shard:
                 self._buffer._draws.raise_top(top)
             self._buffer.extend(cast(Batch, encoded), version=version)
         status = self.status()
-        return int(self._buffer._public(np.array([status.tail - len(encoded)]))[0]), status
+        return int(self._buffer._keys.public(np.array([status.tail - len(encoded)]))[0]), status
 
     def lengths(self, public: Ints) -> Ints | None:
         """Each row's tokens, or -1 if it is gone. None if a key was never given out."""
         with contextlib.suppress(ValueError):
-            return lengths_of(self._buffer.storage.chunks, self._buffer._stored(public))
+            return lengths_of(self._buffer.storage.chunks, self._buffer._keys.stored(public))
         return None
 
     def check_update(self, public: Ints, given: Given) -> None:
-        stored_update(self._buffer.storage.chunks, self._buffer._stored(public), given)
+        stored_update(self._buffer.storage.chunks, self._buffer._keys.stored(public), given)
 
     def update(self, public: Ints, given: Given) -> None:
         self._buffer._update(public, given)
@@ -126,7 +127,6 @@ class Shard:
     # Reads. Those that give rows return them apart, so that they never pass the coordinator.
 
     def offer(self, request: DrawRequest, cursor: Cursor) -> Offer:
-        self._buffer._check_request(request)
         return self._buffer._draws.offer(request, cursor)
 
     def can_never_give(self, request: DrawRequest, capacity: int) -> bool:
@@ -140,7 +140,7 @@ class Shard:
         pick = Pick(chosen, draws.expand(chosen), Cursor(random))
         encoded = self._buffer.storage.deliver(draws.read(pick))
         draws.commit(pick)
-        return self._buffer._public(pick.keys).numpy(), encoded
+        return self._buffer._keys.public(pick.keys).numpy(), encoded
 
     def find_lacking(self, field: str, most: int | None) -> tuple[Ints, Ints]:
         """The first keys of the groups, and their numbers of rows."""
@@ -168,7 +168,7 @@ class Shard:
             raise DamagedStore(problems[0])
         source, state = checkpoint.read(folder)
         with contextlib.closing(source):
-            self._buffer._has_sampler_of(state, len(source.index))
+            is_saved_with(self._buffer.sampler, state.values, len(source.index))
             if not (capacity := self._buffer.storage.capacity).holds(source.index):
                 raise ValueError(f"{folder} holds too many rows or tokens for a storage of {capacity}")
 

@@ -121,7 +121,7 @@ class Draws(Weights):
 
     def pick(self, request: DrawRequest) -> Pick:
         """Choose a batch, or raise ``NotEnoughRows``."""
-        self._apply_lag(request.version)
+        self._prepare(request)
         draws, random, held = self._draw(request)
         if held >= 0 and not len(draws):
             self.cursor = Cursor(random)
@@ -154,7 +154,7 @@ class Draws(Weights):
 
     def offer(self, request: DrawRequest, cursor: Cursor) -> Offer:
         """The draws from ``cursor`` on, with the one that exceeds the budget. Nothing is used up."""
-        self._apply_lag(request.version)
+        self._prepare(request)
         self.cursor = cursor
         draws, _, held = self._draw(request)
         draws = np.append(draws, held) if held >= 0 else draws
@@ -206,6 +206,11 @@ class Draws(Weights):
     def _span(self) -> int:
         """The rows in one draw; 0 for a group."""
         return 1
+
+    def _prepare(self, request: DrawRequest) -> None:
+        if request.tokens and (schema := self._storage.chunks.schema) and not schema.has_tokens:
+            raise ValueError("A TensorDict has no tokens to count. Ask for rows.")
+        self._apply_lag(request.version)
 
     def _reset(self) -> None:
         super()._reset()

@@ -1,4 +1,4 @@
-"""The keys that users hold. One never comes to name another row.
+"""The keys that users hold. None is ever reused.
 
 A storage numbers its rows without gaps, so after a ``load`` it uses the numbers of the dropped rows again.
 The keys that users get skip those. Otherwise a late reward or priority could land on the wrong row.
@@ -7,6 +7,7 @@ The keys that users get skip those. Otherwise a late reward or priority could la
 import weakref
 
 import numpy as np
+import torch
 
 from llm_data.kernels.arrays import Ints
 from llm_replay.storages.base import Storage
@@ -49,6 +50,30 @@ class KeyMap:
         given = old_tail + (self.shifts[-1][1] if self.shifts else 0) if self.has_given else 0
         skips = given - tail > (shifts[-1][1] if shifts else 0)
         self.shifts = [*shifts, [tail, given - tail]] if skips else shifts
+
+
+class Keys:
+    """One buffer's use of its storage's map."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.map, self._storage = KeyMap.of(storage), storage
+        self.follows_writer = False
+        """A reader takes the writer's shifts, so that its keys mean the same."""
+
+    @property
+    def shifts(self) -> list[list[int]]:
+        if self.follows_writer and (history := self._storage.chunks.history) != self.map.history:
+            saved = self._storage.kept_state()
+            self.map.shifts = saved[0].values.get("keys", []) if saved else []
+            self.map.history = history if saved else ""
+        return self.map.shifts
+
+    def public(self, keys: Ints) -> torch.Tensor:
+        self.map.has_given = True
+        return torch.from_numpy(self.map.public(keys) if self.shifts else keys)
+
+    def stored(self, keys: Ints) -> Ints:
+        return self.map.stored(keys, self._storage.chunks.index.tail)
 
 
 _MAPS: weakref.WeakKeyDictionary[Storage, KeyMap] = weakref.WeakKeyDictionary()

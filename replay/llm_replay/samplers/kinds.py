@@ -3,7 +3,7 @@
 from typing import Any
 
 from llm_data.arguments import require_type
-from llm_replay.samplers.base import Sampler, Selector
+from llm_replay.samplers.base import Sampler, Selector, describe
 from llm_replay.samplers.custom import CustomDraws, CustomGroupDraws
 from llm_replay.samplers.draws import Draws
 from llm_replay.samplers.groups import GroupDraws, GroupSampler
@@ -28,6 +28,17 @@ def new_draws(sampler: Sampler, storage: Storage, seed: int | None) -> Draws:
     selector = sampler.selector()
     require_type(f"What {type(sampler).__name__}.selector returns", selector, Selector, "a Selector")
     return (CustomGroupDraws if selector.whole_groups else CustomDraws)(sampler, storage, seed)
+
+
+def is_saved_with(sampler: Sampler, values: dict[str, Any], rows: int) -> bool:
+    """Whether a checkpoint is this sampler's. Another's is refused if it has rows, and so counts."""
+    name, settings = values["sampler"], values["settings"]
+    is_same = describe(sampler) == {"sampler": name, "settings": settings}
+    if rows and not is_same:
+        raise ValueError(
+            f"The checkpoint was saved with a {name} of {settings}, and this buffer has {sampler}"
+        )
+    return is_same
 
 
 def saved_sampler(values: dict[str, Any]) -> Sampler:

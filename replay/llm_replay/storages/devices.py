@@ -19,7 +19,7 @@ def batch_on(device: torch.device, batch: Batch) -> Batch:
 def tensors_on(device: torch.device, tensors: Tensors) -> Tensors:
     if device.type == "cuda":
         return in_one_copy(device, tensors)
-    return {name: values.to(device) for name, values in tensors.items()}
+    return tensors if device == CPU else {name: values.to(device) for name, values in tensors.items()}
 
 
 def in_one_copy(device: torch.device, tensors: Tensors) -> Tensors:

@@ -53,7 +53,8 @@ class LazyTensorStorage(_MemoryStorage):
     Args:
         max_size: the capacity in rows.
         max_tokens: the capacity in tokens, counting a shared prefix in every row that has it.
-        device: where batches come out. The rows are kept encoded, in the host's memory.
+        device: where batches come out. The rows are kept encoded, in the host's memory. A batch goes to a
+            GPU in one copy, on the current stream, which the host does not wait for.
     """
 
     def __init__(

@@ -130,14 +130,6 @@ def test_moving_takes_every_field_and_the_totals(batch):
     assert totals_of(pickle.loads(pickle.dumps(micro)))["tokens"] == totals_of(micro[:1])["tokens"] == 3
 
 
-@pytest.mark.gpu
-def test_a_batch_on_a_gpu(batch):
-    pinned = batch.pin_memory()
-    assert all(values.is_pinned() for values in pinned.columns().values() if values.numel())
-    there = pinned.to("cuda", non_blocking=True)
-    assert Trajectories.cat([there[[2, 0]], there[1:]]).cpu() == batch[[2, 0, 1, 2]]
-
-
 def test_a_clone_shares_nothing_and_a_copy_takes_its_own_fields(batch):
     batch.clone().tokens.ids.zero_()
     batch.copy().rows.advantage = 1

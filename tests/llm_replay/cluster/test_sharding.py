@@ -28,7 +28,7 @@ from llm_replay import (
     view,
 )
 from llm_replay.cli.main import main
-from llm_replay.cluster import RayBuffer, sharded
+from llm_replay.cluster import RayBuffer, shard_set, sharded
 from llm_replay.cluster.shard import Shard
 from tests.llm_data.record.open_columns import new_columns, open_batch  # noqa: F401
 from tests.llm_replay.rows import flip, numbered, numbers_of, steps
@@ -75,7 +75,7 @@ class PlainBuffer(RayBuffer):
 
 @pytest.fixture(autouse=True)
 def no_ray(monkeypatch):
-    monkeypatch.setattr(sharded, "ShardActors", PlainShards)
+    monkeypatch.setattr(shard_set, "ShardActors", PlainShards)
     errors = SimpleNamespace(ActorDiedError=ConnectionError, ActorUnavailableError=ConnectionError)
     ray = SimpleNamespace(
         put=lambda rows: pickle.loads(pickle.dumps(rows)), get=None, kill=id, exceptions=errors

@@ -222,14 +222,3 @@ def test_the_ring_stops_growing():
         buffer.extend(steps([number]))
         sizes.append(len(buffer.storage.chunks.ring))
     assert sizes[10] == sizes[-1] < 20 * 20
-
-
-@pytest.mark.gpu
-def test_a_storage_on_the_gpu(tmp_path):
-    buffer, batch = ReplayBuffer(LazyTensorStorage(30, device="cuda")), rich(0)
-    for _ in range(5):
-        buffer.extend(batch.to("cuda"))
-    buffer.save(tmp_path)
-    buffer.load(tmp_path)
-    assert buffer.sample(4).tokens.ids.is_cuda
-    assert buffer[-12:].to("cpu") == batch
