@@ -4,13 +4,19 @@ One thread. *Ragged* is 8,192 rows of lognormal length (mean 675, at most 4,096)
 TorchRL takes the fastest of its three routes and returns ids, mask and log-probs, where we return the whole
 record. *Fixed* is 10,000 rows of 5 floats and 3x32x32 bytes, beside TorchRL's storage of the same name. Our
 memmap storage checksums every row that it writes, and every row that it reads unless that passed in the last
-10 seconds, as most here have. The limit is one plain copy of as many bytes.
+10 seconds, as most here have. TorchRL's overwrites its rows in place, with no checksum and no commit, so the
+*checked* case gives it both: one XXH64 of each field's new rows, and a record of those and the cursor. The
+limit is one plain copy of as many bytes.
 """
 
 import functools
+import os
+import struct
+import tempfile
 
 import torch
 from tensordict import TensorDict, lazy_stack
+from xxhash import xxh64_intdigest
 
 from benchmarks.peers.harness import TORCHRL_PYTHON, Remote, race
 from benchmarks.peers.replay_workloads import STORAGES, filled, fixed_rows, ragged_rows
@@ -95,6 +101,19 @@ def fixed():
                 )
 
 
+def checked():
+    rows, fresh = fixed_rows(10_000), fixed_rows(400)
+    theirs = torchrl_buffer("memmap", rows)
+    with filled("memmap", rows) as ours, tempfile.TemporaryFile() as manifest:
+
+        def commit():
+            digests = [xxh64_intdigest(values.numpy()) for values in fresh.values()]
+            cursor = int(theirs.extend(fresh)[-1])
+            os.pwrite(manifest.fileno(), struct.pack("<3Q", cursor, *digests), 0)
+
+        yield race("extend by 400 fixed, memmap, checked", lambda: ours.extend(fresh), {"TorchRL": commit})
+
+
 def slices():
     from torchrl import data
 
@@ -132,5 +151,5 @@ def prioritized():
 
 def run():
     torch.set_num_threads(1)
-    for cases in (ragged, fixed, slices, prioritized):
+    for cases in (ragged, fixed, checked, slices, prioritized):
         yield from cases()
