@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 
 from llm_data.kernels.arrays import Ints
-from llm_replay.encoding import constants
 from llm_replay.encoding.constants import FURTHER, PER_ROW
 from llm_replay.encoding.schema import COUNTED, TOKEN_FIELDS, Name, Schema, Tensors
 
@@ -47,7 +46,7 @@ def decode(
     ``sources`` stand in for the records where some have an older schema, or patches. A later one overwrites
     an earlier one, and a column that a row has from none of them is absent.
     """
-    from llm_replay.encoding.unpack import fill_bounds, unpack, unpack_fixed
+    from llm_replay.encoding.unpack import fill_bounds, unpack_fixed
 
     if schema.kind == "tensordict" and not sources:
         tensors, targets = _allocate(schema, names, [len(records.places)])
@@ -60,12 +59,12 @@ def decode(
         bounds[PER_ROW] = np.arange(bounds.shape[1])
     if names is not None and not _RUN_FIELDS.isdisjoint(names):
         names = {*names, *_RUN_FIELDS}
-    if sources or schema.lists or schema.has_shared:
+    if sources or schema.lists:
         tensors = _merge(schema, sources or [Source(schema, bounds[PER_ROW, :-1], records)], names, bounds)
     else:  # The usual case, in the fewest steps.
         tensors, targets = _allocate(schema, names, bounds[:, -1].tolist())
-        layout = schema.plan, schema.flag_bytes, np.array(targets, np.int64)
-        unpack(*layout, bounds, bounds, bounds[PER_ROW], *records, _NONE_SHARED)
+        rows = bounds[PER_ROW, :-1]
+        _run_kernels(schema, schema.plan, np.array(targets, np.int64), bounds, bounds, rows, records)
     if schema.has_tokens:
         for number, name in enumerate(COUNTED.values(), 1):
             tensors[name] = torch.from_numpy(bounds[number])
@@ -145,15 +144,17 @@ def _fill_lacking(schema: Schema, sources: Sequence[Source], tensors: Tensors) -
 
 def _unpack(source: Source, tensors: Tensors, starts: Ints, own: Ints, columns: int | None = None) -> None:
     """Write the source's first ``columns`` columns, or all, to those of ``tensors`` that have their names."""
+    schema = source.schema
+    targets = addresses_of(tensors, [*schema.stored_names[:columns], *TOKEN_FIELDS * schema.has_tokens])
+    _run_kernels(schema, schema.plan[:columns], targets, starts, own, source.rows, source.records)
+
+
+def _run_kernels(
+    schema: Schema, plan: Ints, targets: Ints, starts: Ints, own: Ints, rows: Ints, records: Records
+) -> None:
     from llm_replay.encoding.unpack import expand, unpack
 
-    schema, rows, (entries, places, addresses) = source
-    targets = addresses_of(tensors, [*schema.stored_names[:columns], *TOKEN_FIELDS * schema.has_tokens])
-    plan = schema.plan if columns is None else schema.plan[:columns]
     shared = np.zeros((len(plan), len(rows)), np.int64) if schema.has_shared else _NONE_SHARED
-    unpack(plan, schema.flag_bytes, targets, starts, own, rows, entries, places, addresses, shared)
-    for column in np.flatnonzero(shared.any(1)) if schema.has_shared else ():
-        line, chosen = plan[column], np.flatnonzero(shared[column])
-        at = targets[column] + starts[line[constants.AXIS], rows[chosen]] * line[constants.ITEM_SIZE]
-        records = addresses[chosen]
-        expand(line, at, records, records + entries["size"][places[chosen]], shared[column, chosen])
+    unpack(plan, schema.flag_bytes, targets, starts, own, rows, *records, shared)
+    if schema.has_shared and np.count_nonzero(shared):
+        expand(plan, targets, starts, rows, *records, shared)

@@ -134,10 +134,8 @@ class _PlainColumns:
             line, values = self.plan[at], self._tensors.get(column.name) if column.shared else None
             if values is None or (pool := share(column, values, bounds[line[constants.AXIS]])) is None:
                 continue
-            spans, stand_in = (
-                np.bincount(pool.rows, minlength=len(self.flags)),
-                np.zeros(len(self.flags), SHARED),
-            )
+            spans = np.bincount(pool.spans[:, 0], minlength=len(self.flags))
+            stand_in = np.zeros(len(self.flags), SHARED)
             stand_in["first"], stand_in["spans"] = self._spans, spans
             stand_in["width"], stand_in["base"] = pool.width, pool.base
             stand_in[spans == 0] = 0  # This is now the default, so a row with no span leaves the column out.
@@ -151,17 +149,13 @@ class _PlainColumns:
 
     def write_pools(self, data: Array, at: int, entries: NDArray[Any]) -> None:
         """Write the pools from ``at`` on, and end each record with its spans and their number."""
-        ends, words = entries["offset"] + entries["size"], np.arange(4)
-        data[(ends - 4)[:, None] + words] = self._spans.astype("<u4")[:, None].view(np.uint8)
+        from llm_replay.encoding.pack import pack_spans
+
+        records = entries["offset"] + data.ctypes.data
         for pool, stand_in in zip(self.pools, self._stand_ins, strict=True):
             data[at : at + len(pool.data)] = pool.data
-            order = np.argsort(pool.rows, kind="stable")
-            rows, starts = pool.rows[order], pool.starts[order]
-            back = np.where(starts >= 0, entries["offset"][rows] - at - starts, 0)
-            number = stand_in["first"][rows] + np.arange(len(rows)) - rows.searchsorted(rows)
-            places = ends[rows] - 4 - 8 * (self._spans[rows] - number)
-            spans = np.stack([back, pool.sizes[order]], 1).astype("<u4")
-            data[places[:, None] + np.arange(8)] = spans.view(np.uint8)
+            table = records + entries["size"], self._spans, stand_in["first"].astype(np.int64)
+            pack_spans(pool.spans, data.ctypes.data + at, records, table)
             at += len(pool.data)
         entries["flags"] |= constants.HAS_SPANS
 

@@ -21,6 +21,8 @@ Fields = tuple[int, int, int]
 # What is measured of each row before it is packed: the columns of ``facts``.
 SIZE, PIECES, RUNS, OLDEST, NEWEST, POLICY_TOKENS, INVALID = FACTS = range(7)
 _BLOCK = 32
+_ALL_SET = 0x0101010101010101
+"""Eight true flags, read as one number."""
 
 
 @helper
@@ -128,6 +130,7 @@ def cut_spans(
     """
     (order, common, offsets), (source, item, pool) = rows, items
     count = pooled = previous = 0
+    flags = int64(absent.ctypes.data)
     for i in range(len(order)):
         row, first = order[i], count
         at, inherited, end = offsets[row], offsets[row] + common[i], offsets[row + 1]
@@ -139,6 +142,8 @@ def cut_spans(
                 previous += 1
             else:
                 start, size, is_absent = -1, 1, absent[at]
+                while at + size + 8 <= end and load(int64, flags + at + size, 0) == _ALL_SET * is_absent:
+                    size += 8
                 while at + size < end and absent[uint64(at + size)] == is_absent:
                     size += 1
                 if not is_absent:
@@ -148,6 +153,23 @@ def cut_spans(
             count, at = count + 1, at + size
         previous = first
     return count, pooled
+
+
+@kernel
+def pack_spans(spans: Ints, pool: int, records: Ints, table: tuple[Ints, Ints, Ints]) -> None:
+    """End each record with its spans of the pool at ``pool``, and with its number of spans in all.
+
+    ``table`` has, for each row, its record's end, that number, and the place of its first span of this pool.
+    """
+    ends, counts, places = table
+    for row in range(len(records)):
+        store(uint32, ends[row] - 4, 0, counts[row])
+    for span in range(len(spans)):
+        row, start = spans[span, 0], spans[span, 1]
+        at = ends[row] - 4 - 8 * (counts[row] - places[row])
+        store(uint32, at, 0, records[row] - pool - start if start >= 0 else 0)
+        store(uint32, at, 1, spans[span, 2])
+        places[row] += 1
 
 
 @kernel

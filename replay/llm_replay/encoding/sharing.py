@@ -26,12 +26,11 @@ class Pool(NamedTuple):
     """The bytes in an element."""
     base: int
     """What was taken from each element."""
-    rows: Ints
-    """The row of each span. A row's spans are in order, and one that is wholly absent has none."""
-    starts: Ints
-    """Where each span starts in ``data``, or -1 if it is absent."""
-    sizes: Ints
-    """Its bytes, or the number of items that are absent."""
+    spans: Ints
+    """A line a span: its row, its start in ``data`` and its bytes, or else -1 and its absent items.
+
+    A row's spans are in order, and a row that is wholly absent has none.
+    """
 
 
 def share(column: Column, values: Tensor, offsets: Ints) -> Pool | None:
@@ -41,9 +40,11 @@ def share(column: Column, values: Tensor, offsets: Ints) -> Pool | None:
     if not values.numel():
         return None
     raw, size = values.view(-1).view(torch.uint8).numpy(), column.size
-    trie, absent = build_trie(raw, offsets * size), absent_items(column, values)
-    common = np.where(trie.shared > 2 * _SPAN_BYTES, trie.shared // size, 0)
-    if not (column.dtype in _NARROWED or common.any() or absent.any()):
+    word = min(column.dtype.itemsize, 8)
+    trie = build_trie(raw.view(f"i{word}"), offsets * (size // word))
+    common = trie.shared // (size // word) * (trie.shared > 2 * _SPAN_BYTES // word)
+    absent = absent_items(column, values)
+    if not (column.dtype in _NARROWED or np.count_nonzero(common) or absent.any()):
         return None
     spans = np.empty((len(raw) // _SPAN_BYTES + 1, 3), np.int64)  # With more, the plain column is smaller.
     pool = np.empty(len(raw), np.uint8)
@@ -52,16 +53,14 @@ def share(column: Column, values: Tensor, offsets: Ints) -> Pool | None:
     )
     if count < 0:
         return None
-    rows, starts, sizes = spans[:count].T
-    data, width, base = _narrow(column, pool[: pooled * size])
-    present = np.zeros(len(offsets) - 1, np.bool_)
-    present[rows[starts >= 0]] = True
-    kept = present[rows]
-    plain = np.diff(offsets)[present].sum() * column.size
-    if len(data) + _SPAN_BYTES * kept.sum() + _ROW_BYTES * present.sum() >= plain:
+    spans, (data, width, base) = spans[:count], _narrow(column, pool[: pooled * size])
+    is_pooled, present = spans[:, 1] >= 0, np.zeros(len(offsets) - 1, np.bool_)
+    present[spans[is_pooled, 0]] = True
+    spans[is_pooled, 1:] *= size // column.dtype.itemsize * width
+    spans, lengths = spans[present[spans[:, 0]]], (offsets[1:] - offsets[:-1])[present]
+    if len(data) + _SPAN_BYTES * len(spans) + _ROW_BYTES * len(lengths) >= lengths.sum() * size:
         return None
-    scale = np.where(starts >= 0, column.size // column.dtype.itemsize * width, 1)
-    return Pool(data, width, base, rows[kept], (starts * scale)[kept], (sizes * scale)[kept])
+    return Pool(data, width, base, spans)
 
 
 def absent_items(column: Column, values: Tensor) -> NDArray[np.bool_]:
@@ -85,5 +84,5 @@ def _narrow(column: Column, data: Array) -> tuple[Array, int, int]:
     width = max(-(-(int(values.max()) - base).bit_length() // 8), 1)
     if base < -128 or width >= size or width > 4:
         return data, size, 0
-    narrow = (values - base).astype(f"u{width if width < 3 else 4}").view(np.uint8)
+    narrow = (values - base if base else values).astype(f"u{width if width < 3 else 4}").view(np.uint8)
     return narrow.reshape(-1, 4)[:, :3].ravel() if width == 3 else narrow, width, base

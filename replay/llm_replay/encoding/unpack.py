@@ -186,31 +186,52 @@ def unpack_fixed(plan: Ints, targets: Ints, records: Ints) -> None:
 
 
 @kernel
-def expand(line: Ints, targets: Ints, records: Ints, ends: Ints, shared: Ints) -> None:
-    """Write the spans of one shared column, for records that lie from ``records`` to ``ends``."""
-    item, element = line[constants.ITEM_SIZE], line[constants.ELEMENT_SIZE]
-    for row in range(len(records)):
-        target, first = targets[row], load(uint32, shared[row], 0)
-        width, base = load(uint8, shared[row], 8), load(int8, shared[row], 9)
-        table = ends[row] - 4 - 8 * load(uint32, ends[row] - 4, 0)
-        for span in range(first, first + load(uint32, shared[row], 1)):
-            back, size = load(uint32, table, 2 * span), load(uint32, table, 2 * span + 1)
-            if not back:  # Its size counts absent items.
-                _fill_default(target, size * item, element, line[constants.DEFAULT])
-                target += size * item
-                continue
-            source, count = records[row] - back, size // width
-            if width == element:
-                copy(target, source, size)
-            elif element == 2:
-                for i in range(count):
-                    store(uint16, target, i, load(uint8, source, i) + base)
-            else:
-                kept = (1 << 8 * width) - 1  # A record follows, so four bytes are always there to read.
-                for i in range(count):
-                    value = (load(uint32, source + width * i, 0) & kept) + base
-                    if element == 4:
-                        store(uint32, target, i, value)
-                    else:
-                        store(int64, target, i, value)
-            target += count * element
+def expand(
+    plan: Ints,
+    targets: Ints,
+    starts: Ints,
+    rows: Ints,
+    entries: NDArray[Any],
+    places: Ints,
+    records: Ints,
+    shared: Ints,
+) -> None:
+    """Write the spans of the shared columns that ``unpack`` left, with its arguments."""
+    for column in range(len(plan)):
+        axis, item = plan[column, constants.AXIS], plan[column, constants.ITEM_SIZE]
+        element, default = plan[column, constants.ELEMENT_SIZE], plan[column, constants.DEFAULT]
+        for row in range(len(records) if plan[column, constants.SHARED_BIT] >= 0 else 0):
+            if shared[column, row]:
+                target, end = (
+                    targets[column] + starts[axis, rows[row]] * item,
+                    records[row] + int64(entries[places[row]].size),
+                )
+                _write_spans(target, records[row], end, shared[column, row], (item, element, default))
+
+
+@helper
+def _write_spans(target: int, record: int, end: int, shared: int, column: tuple[int, int, int]) -> None:
+    item, element, default = column
+    first, width, base = load(uint32, shared, 0), load(uint8, shared, 8), load(int8, shared, 9)
+    table = end - 4 - 8 * load(uint32, end - 4, 0)
+    for span in range(first, first + load(uint32, shared, 1)):
+        back, size = load(uint32, table, 2 * span), load(uint32, table, 2 * span + 1)
+        if not back:  # Its size counts absent items.
+            _fill_default(target, size * item, element, default)
+            target += size * item
+            continue
+        source, count = record - back, size // width
+        if width == element:
+            copy(target, source, size)
+        elif element == 2:
+            for i in range(count):
+                store(uint16, target, i, load(uint8, source, i) + base)
+        else:
+            kept = (1 << 8 * width) - 1  # A record follows, so four bytes are always there to read.
+            for i in range(count):
+                value = (load(uint32, source + width * i, 0) & kept) + base
+                if element == 4:
+                    store(uint32, target, i, value)
+                else:
+                    store(int64, target, i, value)
+        target += count * element
