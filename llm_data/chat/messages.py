@@ -8,6 +8,7 @@ means "do not train".
 import json
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
 from llm_data.chat.images import IMAGE_TYPES, image_part, image_urls, is_image, is_image_part
@@ -77,7 +78,7 @@ def plain(value: Any) -> Any:
 
 def clone(message: Message) -> Message:
     """A copy of a message that has been checked already."""
-    return {key: plain(value) for key, value in message.items()}
+    return {key: value if type(value) is str else plain(value) for key, value in message.items()}
 
 
 def text_of(message: Mapping[str, Any]) -> str:
@@ -183,9 +184,7 @@ def _append(copies: list[Message], given: Mapping[str, Any], from_record: bool) 
             message[key] = plain(value)
         elif key in REASONING_FIELDS and value and "reasoning_content" not in message:
             message["reasoning_content"] = "".join(as_text(_body(part)) for part in _listed(value))
-    calls = plain(given.get("tool_calls")) or plain(
-        given.get("function_call")
-    )  # the second is the older form
+    calls = plain(given.get("tool_calls")) or plain(given.get("function_call"))
     if calls := calls and _calls(calls):
         message["tool_calls"] = calls
     elif "reasoning_content" not in message and not any(key in given for key in _CONTENT_KEYS):
@@ -201,10 +200,8 @@ def _append(copies: list[Message], given: Mapping[str, Any], from_record: bool) 
             add_image(message, image_part(image))
     if name in _CALLERS:
         message.setdefault("tool_calls", []).extend(_calls(plain(content)))
-    elif _ROLE_OF.get(name) == "tool" and not isinstance(content, str) and not are_parts(content):
-        _add_data(message, content)
     else:
-        for part in parts:
+        for part in result_parts(content) if _ROLE_OF.get(name) == "tool" else parts:
             results += _add_part(message, part)
     if type(message["content"]) is list and role == "assistant":
         raise TypeError("an assistant's content must be text, since a model writes no images")
@@ -231,17 +228,17 @@ def _listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, (list, tuple)) else [value]
 
 
-def are_parts(content: Any) -> bool:
-    """Whether a tool's result is text parts and images, as opposed to data that the tool returned."""
-    parts = _listed(content)
-    if any(is_image(part) or is_image_part(part) for part in parts):
-        return all(isinstance(p, str) or is_image(p) or is_image_part(p) or _is_text_part(p) for p in parts)
-    return isinstance(content, list) and bool(content) and all(map(_is_text_part, content))
-
-
-def _add_data(message: Message, data: Any) -> None:
-    """Add a tool's data as JSON, with each image inside it in its place."""
-    images = []
+def result_parts(result: Any) -> list[Any]:
+    """A tool's result as texts and unread images. Data becomes JSON, with each image in its place."""
+    if isinstance(result, str):
+        return [result]
+    parts, images = _listed(result), []
+    has_images = any(is_image(part) or is_image_part(part) for part in parts)
+    if has_images or (isinstance(result, list) and result):
+        texts = [_body(part) if _is_text_part(part) else part for part in parts]
+        are_parts = (isinstance(text, str) or is_image(text) or is_image_part(text) for text in texts)
+        if all(are_parts if has_images else map(_is_text_part, parts)):
+            return texts
 
     def marked(value: Any) -> Any:
         if type(value) in _SCALARS:
@@ -249,22 +246,19 @@ def _add_data(message: Message, data: Any) -> None:
         if isinstance(value, (list, tuple)):
             return list(map(marked, value))
         if isinstance(value, Mapping):
+            kind = value.get("type")
+            # A recording has a body, unlike data about one.
+            if type(kind) is str and kind in _MEDIA_TYPES and (value.get("data") or value.get(kind)):
+                raise TypeError(f"a tool's result must be text, images or data, not of type {kind!r}")
             return {key: marked(item) for key, item in value.items()}
         if not is_image(value):
             return value
-        images.append(image_part(value))
+        images.append(value)
         return _IMAGE_MARK
 
-    for part in _listed(data):
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind in _MEDIA_TYPES and (part.get("data") or part.get(kind)):  # a recording, not data about one
-            raise TypeError(f"a tool's result must be text, images or data, not of type {kind!r}")
-    text = as_text(json.dumps(plain(marked(data)), ensure_ascii=False))
+    text = json.dumps(plain(marked(result)), ensure_ascii=False)
     first, *rest = text.split(f'"{_IMAGE_MARK}"') if images else [text]
-    add_text(message, first)
-    for image, after in zip(images, rest, strict=True):
-        add_image(message, image)
-        add_text(message, after)
+    return [first, *chain.from_iterable(zip(images, rest, strict=True))]
 
 
 def _is_text_part(part: Any) -> bool:

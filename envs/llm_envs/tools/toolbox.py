@@ -7,14 +7,12 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args, get_type_hints
 
-from llm_data.chat.images import image_part, is_image, is_image_part
-from llm_data.chat.messages import Message, Schema, add_image, add_text, are_parts
+from llm_data.chat.images import image_part
+from llm_data.chat.messages import Message, Schema, add_image, add_text, result_parts
 from llm_data.chat.schemas import fits
 from llm_data.extras import require
 from llm_data.unicode import valid_text
 from llm_envs.threads.calling import call, describe
-
-_IMAGE = "5wqimage8jz3"  # stands for an image in the JSON of a result
 
 
 class _BadCall(Exception):
@@ -24,8 +22,8 @@ class _BadCall(Exception):
 class Toolbox:
     """Functions with type hints and Google-style docstrings, sync or async.
 
-    A result may be or hold images, as PIL images or the bytes of image files. One that cannot be read is not
-    the model's mistake, so it raises.
+    A result may be or hold images, as PIL images or the bytes of image files. Audio, video or an unreadable
+    image is not the model's mistake, so it raises.
 
     Args:
         functions: the tools, known to the model by their names.
@@ -63,34 +61,25 @@ class Toolbox:
     async def _answer(self, tool_call: Mapping[str, Any]) -> Message:
         name, arguments = tool_call["function"]["name"], tool_call["function"]["arguments"]
         deadline = asyncio.timeout(self._timeout)
-        images: list[Any] = []
         try:
             function, arguments = self._checked(name, arguments)
             async with deadline:
                 result = await call(function, **arguments)
-            text = result if isinstance(result, str) else _as_text(result, images)
         except _BadCall as error:
-            text = f"Error: {error}"
+            result = f"Error: {error}"
         except Exception as error:
             late = f"{name} did not finish in {self._timeout:g} seconds."
-            text = f"Error: {late if deadline.expired() else describe(error)}"
-        message = {"role": "tool", "name": name, "content": ""}
-        if images or len(text) > self._max_chars:
-            self._fill(message, text, await call(list, map(image_part, images)) if images else [])
-        else:
-            message["content"] = valid_text(text)
-        return message | ({"tool_call_id": tool_call["id"]} if "id" in tool_call else {})
-
-    def _fill(self, message: Message, text: str, images: list[dict[str, Any]]) -> None:
-        """Give a message all of a result's images, and as much of its text as fits."""
-        room = self._max_chars
-        for number, piece in enumerate(text.split(_IMAGE, len(images))):
-            if number:
-                add_image(message, images[number - 1])
-            add_text(message, valid_text(piece[: max(room, 0)]))
-            room -= len(piece)
+            result = f"Error: {late if deadline.expired() else describe(error)}"
+        message, room = {"role": "tool", "name": name, "content": ""}, self._max_chars
+        for part in [str(result)] if type(result) is int else result_parts(result):
+            if isinstance(part, str):
+                add_text(message, valid_text(part[: max(room, 0)]))
+                room -= len(part)
+            else:
+                add_image(message, await call(image_part, part))
         if room < 0:
             add_text(message, f"\n[{-room} more characters were cut]")
+        return message | ({"tool_call_id": tool_call["id"]} if "id" in tool_call else {})
 
     def _checked(self, name: str, arguments: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
         if not isinstance(arguments, dict) and (not name or name in self._tools):
@@ -112,28 +101,6 @@ class Toolbox:
         return function, arguments
 
 
-def _as_text(result: Any, images: list[Any]) -> str:
-    """A result that is not a string, as text with a mark for each image that it adds to ``images``."""
-    if type(result) is int:
-        return str(result)
-
-    def write(value: Any) -> str:
-        if not _is_shown(value):
-            return str(value)
-        images.append(value)
-        return _IMAGE
-
-    parts = result if isinstance(result, (list, tuple)) else [result]
-    if any(map(_is_shown, parts)) and are_parts(result):
-        return "".join(write(p["text"] if isinstance(p, Mapping) and not _is_shown(p) else p) for p in parts)
-    text = json.dumps(result, ensure_ascii=False, default=write)
-    return text.replace(f'"{_IMAGE}"', _IMAGE) if images else text
-
-
-def _is_shown(value: Any) -> bool:
-    return is_image(value) or is_image_part(value)
-
-
 def _members(hint: Any) -> dict[Any, enum.Enum]:
     """The members of each ``Enum`` in a type hint, by value."""
     if isinstance(hint, enum.EnumType):
@@ -146,11 +113,9 @@ def _as_members(value: Any, members: dict[Any, enum.Enum]) -> Any:
     """The model writes an ``Enum``'s value, and the function expects its member."""
     if isinstance(value, dict):
         return {key: _as_members(item, members) for key, item in value.items()}
-    return (
-        [_as_members(item, members) for item in value]
-        if isinstance(value, list)
-        else members.get(value, value)
-    )
+    if isinstance(value, list):
+        return [_as_members(item, members) for item in value]
+    return members.get(value, value)
 
 
 def _schema(function: Callable[..., Any]) -> Schema:

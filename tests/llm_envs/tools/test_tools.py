@@ -1,17 +1,19 @@
 import asyncio
 import enum
+import json
 import subprocess
 import sys
 import threading
 from fractions import Fraction
 from typing import Literal, Optional
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_data import parse_reply
-from llm_data.chat.messages import tool_call
+from llm_data.chat.messages import copy_messages, tool_call
 from llm_envs.threads import calling
 from llm_envs.tools import Toolbox, calculator
 
@@ -90,6 +92,40 @@ def test_an_enum_arrives_as_its_member():
     assert run(Toolbox([convert]), ("convert", {"source": "c", "targets": ["k"]})) == [
         '["CELSIUS", "KELVIN"]'
     ]
+
+
+def returning(result):
+    def tool():
+        """Give the result."""
+        return result
+
+    return Toolbox([tool])
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        ({"n": np.int64(3), "all": np.arange(2000)}, json.dumps({"n": 3, "all": list(range(2000))})),
+        ([{"type": "text", "text": "one "}, {"type": "text", "text": "two"}], "one two"),
+        ({"type": "audio", "seconds": 3}, '{"type": "audio", "seconds": 3}'),
+        (["a", "b"], '["a", "b"]'),
+        ([], "[]"),
+        (True, "true"),
+    ],
+)
+def test_a_result_is_written_as_in_a_tool_message(result, text):
+    [message] = copy_messages([{"role": "tool", "content": result}])
+    assert run(returning(result), ("tool", {})) == [text] == [message["content"]]
+
+
+@pytest.mark.parametrize("kind", ["audio", "input_audio", "video"])
+@pytest.mark.parametrize("wrap", [lambda part: part, lambda part: ["Here", part], lambda part: {"a": [part]}])
+def test_a_recording_is_never_written_as_text(kind, wrap):
+    result = wrap({"type": kind, "data": "UklGRg=="})
+    with pytest.raises(TypeError, match=kind):
+        run(returning(result), ("tool", {}))
+    with pytest.raises(TypeError, match=kind):
+        copy_messages([{"role": "tool", "content": result}])
 
 
 def test_results_are_capped_and_carry_their_calls_id():
