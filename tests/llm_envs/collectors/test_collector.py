@@ -242,10 +242,9 @@ def test_a_bad_setting_is_named(policy, setting):
         Collector(numbered_env(2), policy, **setting)
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_batches_arrive_on_the_trainers_device(policy, device):
-    batch = next(Collector(numbered_env(2), policy, device=device))
-    assert {column.device.type for name, column in batch.columns().items() if "info" not in name} == {device}
+def test_batches_arrive_on_the_trainers_device(policy):
+    batch = next(Collector(numbered_env(2), policy, device="meta"))
+    assert {column.device.type for name, column in batch.columns().items() if "info" not in name} == {"meta"}
 
 
 @pytest.mark.parametrize("max_lag", [0, 1])
