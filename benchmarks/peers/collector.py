@@ -4,16 +4,14 @@
 or after a random 0-200 ms; the ideal time is then the slowest episode's. Our side renders the chat template,
 tokenises and builds the record. TorchRL's ``LLMCollector`` steps one batched ``ChatEnv`` that calls all the
 tools of a turn at once. It runs in text mode, which is far faster than its message histories, and only joins
-strings: no template, no tokens, no log-probs. Some rounds meet a full pass of Python's garbage collector,
+strings: no template, no tokens, no log-probs. Where both tokenise, its policy also gives each turn's
+conversations to one batched ``apply_chat_template``, decodes the replies, and keeps ids and log-probs in
+padded tensors, which are checked equal to ours. Some rounds meet a full pass of Python's garbage collector,
 which is slow with these libraries loaded. The figures are medians of 9 rounds.
 """
 
 import asyncio
-import contextlib
 import operator
-import time
-from collections import Counter
-from unittest import mock
 
 import numpy as np
 import torch
@@ -21,8 +19,6 @@ from tensordict import NonTensorStack, TensorDict
 from transformers import AutoTokenizer
 
 from benchmarks.peers.harness import Row, interleave
-from llm_data.chat.codec import Codec
-from llm_data.chat.template import Template
 from llm_envs import Collector, Env, Step
 from tests.conftest import MODEL
 from tests.llm_envs.scripted import ScriptedPolicy
@@ -52,21 +48,22 @@ def ours(tokenizer, delays):
     reply = tokenizer.encode(REPLY)
     policy = ScriptedPolicy(tokenizer, lambda request: reply)
     env = Env([f"Question {n}" for n in range(GROUPS)], Lookups)
-    collector = Collector(env, policy, group_size=GROUP_SIZE, groups_per_batch=GROUPS)
+    collector = Collector(env, policy, group_size=GROUP_SIZE, groups_per_batch=GROUPS, shuffle=False)
 
     def collect():
         rows[:] = delays.tolist()
-        next(collector)
+        batch = next(collector)
         assert len(policy.requests) == EPISODES * TURNS and not env.failures
         policy.requests.clear()
+        return batch
 
     return collect
 
 
-def torchrl(delays):
+def torchrl(delays, tokenizer=None):
     from torchrl.collectors.llm import LLMCollector
     from torchrl.envs.llm import ChatEnv
-    from torchrl.modules.llm.policies.common import Text
+    from torchrl.modules.llm.policies.common import LogProbs, Text, Tokens
 
     def prompts(texts):
         return TensorDict(
@@ -78,51 +75,56 @@ def torchrl(delays):
 
     class Lookups(ChatEnv):
         def _reset(self, data, **options):
-            self.turn = -1
-            return prompts(f"Question {n // GROUP_SIZE}" for n in range(EPISODES))
+            self.turn, questions = -1, [f"Question {n // GROUP_SIZE}" for n in range(EPISODES)]
+            if tokenizer:
+                self.chats = [[{"role": "user", "content": question}] for question in questions]
+            return prompts(questions)
 
         def _step(self, data):
             self.turn += 1
-            return prompts(map(operator.add, data["text"].full, asyncio.run(tools(self.turn))))
+            results = asyncio.run(tools(self.turn))
+            if not tokenizer:
+                return prompts(map(operator.add, data["text"].full, results))
+            for chat, said, result in zip(self.chats, data["text"].full, results, strict=True):
+                chat += [{"role": "assistant", "content": said}, {"role": "user", "content": result}]
+            return prompts(results)
 
     def policy(data):
-        data["text"].full = NonTensorStack(*(prompt + REPLY for prompt in data["text"].prompt))
+        if not tokenizer:
+            data["text"].full = NonTensorStack(*(prompt + REPLY for prompt in data["text"].prompt))
+            return data
+        options = {"add_generation_prompt": True, "tokenizer_kwargs": {"return_attention_mask": False}}
+        rows = tokenizer.apply_chat_template(env.chats, return_dict=True, **options)["input_ids"]
+        width, replies = max(map(len, rows)), [reply] * EPISODES
+        padded = torch.from_numpy(np.array([[-1] * (width - len(row)) + row for row in rows]))
+        sampled = torch.from_numpy(np.array(replies))
+        data["tokens"] = Tokens(prompt=padded, response=sampled, batch_size=[EPISODES])
+        data["log_probs"] = LogProbs(response=-0.25 * (1 + sampled % 7), batch_size=[EPISODES])
+        data["text"].full = NonTensorStack(*tokenizer.batch_decode(replies, skip_special_tokens=True))
         return data
 
+    reply = tokenizer and [*tokenizer.encode(REPLY), tokenizer.eos_token_id]
     policy.in_keys, policy.out_keys = [("text", "prompt")], [("text", "full")]
     env = Lookups(batch_size=[EPISODES], input_mode="text")
     turns = EPISODES * TURNS
     batches = iter(LLMCollector(env, policy=policy, dialog_turns_per_batch=turns, reset_at_each_iter=True))
 
     def collect():
-        assert next(batches).numel() == turns
+        batch = next(batches)
+        assert batch.numel() == turns
+        return batch
 
     return collect
 
 
-def share_outside_tokenising(collect):
-    """The part of ``collect`` that is not the chat template or the tokenizer."""
-    spent = Counter()
-
-    def timed(function):
-        def call(*args, **kwargs):
-            start = time.perf_counter()
-            result = function(*args, **kwargs)
-            spent["tokenising"] += time.perf_counter() - start
-            return result
-
-        return call
-
-    with contextlib.ExitStack() as stack:
-        for owner, name in [(Template, "render"), (Codec, "encode"), (Codec, "decode")]:
-            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
-        shares = []
-        for _ in range(ROUNDS):
-            spent.clear()
-            start = time.perf_counter()
-            collect()
-            shares.append(1 - spent["tokenising"] / (time.perf_counter() - start))
-        return float(np.median(shares))
+def check_same(ours, theirs):
+    """Each episode's last turn holds the ids of our row, and the log-probs of its last reply."""
+    for row in (0, EPISODES // 2, EPISODES - 1):
+        tokens, last = ours[row].tokens, theirs[row, -1]
+        ids = torch.cat([last["tokens"].prompt, last["tokens"].response])
+        log_probs = last["log_probs"].response
+        assert torch.equal(ids[ids >= 0], tokens.ids)
+        assert torch.equal(log_probs, tokens.log_probs[-len(log_probs) :])
 
 
 def run():
@@ -133,9 +135,9 @@ def run():
     ideal = float(delays.sum(1).max())
     yield Row("tools that take 0-200 ms", "s", times["ours"], peer, times[peer], "slowest episode", ideal)
 
-    instant = ours(tokenizer, 0 * delays)
-    times = interleave({"ours": instant, peer: torchrl(0 * delays)}, rounds=ROUNDS)
-    turn, their_turn = (times[name] / delays.size for name in ("ours", peer))
-    yield Row("a turn, tokenising included", "s", turn, peer, their_turn, note="TorchRL does not tokenise")
-    own = turn * share_outside_tokenising(instant)
-    yield Row("a turn, tokenising aside", "s", own, peer, their_turn, note="Less the template and tokenizer")
+    works = {"ours": ours(tokenizer, 0 * delays), "tokens": torchrl(0 * delays, tokenizer)}
+    check_same(works["ours"](), works["tokens"]())
+    times = interleave(works | {"text": torchrl(0 * delays)}, rounds=ROUNDS)
+    turn = {name: seconds / delays.size for name, seconds in times.items()}
+    yield Row("a turn, both tokenise", "s", turn["ours"], peer, turn["tokens"])
+    yield Row("a turn, the peer only joins strings", "s", turn["ours"], peer, turn["text"])

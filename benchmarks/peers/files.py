@@ -2,26 +2,34 @@
 
 Chats of four turns and about 190 tokens, in JSONL, with SmolLM2's tokenizer. `llm-replay import` runs in a
 warm process, so start-up does not flatter its scaling. Its peer loads the file with `datasets` and maps
-batched `apply_chat_template` over it, which gives ids but no masks. The Parquet batch is 2,048 rows of 512
-tokens; the peer starts from the same table, already in Arrow, and reads it back as tensors.
+batched `apply_chat_template` over it, and does not flush its output to the disk as we do. For masks it is
+given the template with generation marks added, and its ids and masks are checked equal to ours. The Parquet
+batch is 2,048 rows of 512 tokens; the peer starts from the same table, already in Arrow, and reads it back as
+tensors.
 """
 
 import json
 import random
 import shutil
 import tempfile
+from itertools import chain
 from pathlib import Path
 
 import torch
 
 from benchmarks.peers.harness import Remote, Row, interleave, race
-from llm_data import Trajectories
+from llm_data import Trajectories, tokenize_chats
 from llm_data.files import read_trajectories, to_arrow, write_trajectories
 from llm_replay.cli import importing
 from llm_replay.cli.main import build_parser
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECORDS = 256
+MESSAGE = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
+MARKED_MESSAGE = (
+    "{% if message['role'] == 'assistant' %}{{'<|im_start|>assistant\n'}}{% generation %}"
+    "{{message['content'] + '<|im_end|>'}}{% endgeneration %}{{'\n'}}{% else %}" + MESSAGE + "{% endif %}"
+)
 
 
 def write_chats(path, count, tokenizer):
@@ -48,17 +56,24 @@ def importer(path, saved):
     return work
 
 
-def datasets_importer(path, tokenizer):
+def datasets_importer(path, tokenizer, *, masks):
     import datasets
 
-    def tokenize(rows):
-        return {"ids": tokenizer.apply_chat_template(rows["messages"], return_dict=True)["input_ids"]}
+    marked = tokenizer.chat_template.replace(MESSAGE, MARKED_MESSAGE)
+    options = {"chat_template": marked, "return_assistant_tokens_mask": True} if masks else {}
+    options["tokenizer_kwargs"] = {"return_attention_mask": False}
 
-    def work():
+    def tokenize(rows):
+        return dict(tokenizer.apply_chat_template(rows["messages"], return_dict=True, **options))
+
+    def work(read=len):
         with tempfile.TemporaryDirectory() as cache:
             data = datasets.Dataset.from_json(str(path), cache_dir=cache)
-            data.map(tokenize, batched=True, remove_columns=["messages"], new_fingerprint="ids")
+            return read(data.map(tokenize, batched=True, remove_columns=["messages"], new_fingerprint="ids"))
 
+    theirs, ours = work(datasets.Dataset.to_dict), tokenize_chats(path, tokenizer).tokens
+    assert list(chain(*theirs["input_ids"])) == ours.ids.tolist()
+    assert not masks or list(chain(*theirs["assistant_masks"])) == ours.mask.tolist()
     return work
 
 
@@ -72,8 +87,9 @@ def import_rows(folder):
     saved = str(folder / "tokenizer")  # so that the two processes do not each ask the hub for it
     tokenizer.save_pretrained(saved)
     with Remote(importer, str(small), saved) as once, Remote(importer, str(large), saved) as tenfold:
-        peers = {"datasets": datasets_importer(small, tokenizer)}
-        yield race(f"import {RECORDS:,} chats", once, peers, seconds=0)
+        for masks, case in [(True, "both make masks"), (False, "the peer makes no masks")]:
+            peers = {"datasets": datasets_importer(small, tokenizer, masks=masks)}
+            yield race(f"import {RECORDS:,} chats, {case}", once, peers, seconds=3)
         times = interleave({"once": once, "tenfold": tenfold}, seconds=0)
     yield Row("import 10x the chats: time", "x", times["tenfold"] / times["once"], note="at most 11")
     note = f"{once.peak_bytes / 2**20:.0f} MiB, then {tenfold.peak_bytes / 2**20:.0f} MiB"
