@@ -11,28 +11,30 @@ import copy
 import functools
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 # Letters and digits, so that it passes unchanged through a template's JSON or HTML escaping.
 BREAK = "7qzbreak4vxk9"
 # Whatever a fragment starts with, at least one of these does not merge with it.
 _ANCHORS = ("0", "a", "|", "\n")
+_Spans = list[tuple[int, int]]
 
 
 class Encoded(NamedTuple):
     ids: list[int]
-    spans: list[tuple[int, int]]
-    """The characters of each token. The bytes of one character share a span."""
+    span: Callable[[int], tuple[int, int]]
+    """The characters of the token at an index. The bytes of one character share a span."""
 
-    def first_from(self, position: int) -> int:
-        """The index of the first token that starts at or after this character."""
-        return bisect_left(self.spans, (position, 0))
+    def around(self, position: int) -> tuple[int, int, int]:
+        """How many tokens start before ``position``, and the span of one that crosses it, or an empty one."""
+        index = bisect_left(range(len(self.ids)), (position,), key=self.span)
+        start, stop = self.span(index - 1) if index else (0, 0)
+        return (index, start, stop) if stop > position else (index, position, position)
 
     def splits(self, position: int) -> bool:
-        """Whether a token has characters on both sides of this position."""
-        index = self.first_from(position)
-        return index > 0 and self.spans[index - 1][1] > position
+        return self.around(position)[2] > position
 
 
 class Escaper:
@@ -90,7 +92,8 @@ class Codec:
         """
         gaps = [match.span() for match in re.finditer(BREAK, text)] if BREAK in text else []
         if not gaps and not cuts and text:
-            return self._encode_after(text, previous, 0)
+            ids, spans = self._encode_after(text, previous, 0)
+            return Encoded(ids, spans.__getitem__)
         while True:
             encoded = self._encode_between(text, previous, sorted(gaps))
             spanned = [(cut, cut) for cut in cuts if encoded.splits(cut)]
@@ -99,16 +102,17 @@ class Codec:
             gaps += spanned
 
     def encode_rows(self, rows: Sequence[tuple[str, Sequence[int]]]) -> Iterator[Encoded]:
-        """``encode`` for many pairs of a row's text and its cuts, on the tokenizer's threads."""
+        """``encode`` for many pairs of a row's text and its cuts. The tokenizer has run when this returns."""
         encodings = iter(self._backend.encode_batch([text for text, _ in rows if BREAK not in text]))
-        for text, cuts in rows:
+
+        def checked(text: str, cuts: Sequence[int]) -> Encoded:
             if BREAK not in text:
                 encoding = next(encodings)
-                encoded = Encoded(encoding.ids, encoding.offsets)
-                if not any(map(encoded.splits, cuts)):
-                    yield encoded
-                    continue
-            yield self.encode(text, None, cuts)
+                if not any(map((encoded := Encoded(encoding.ids, encoding.token_to_chars)).splits, cuts)):
+                    return encoded
+            return self.encode(text, None, cuts)
+
+        return starmap(checked, rows)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of ids in the middle of a row. Special tokens spelled out in plain ones come escaped."""
@@ -126,30 +130,26 @@ class Codec:
         text: str = self._backend.decode([*self._head, *ids], skip_special_tokens=False)
         return text.removeprefix(self._head_text)
 
-    def _encode_between(self, text: str, previous: int | None, gaps: list[tuple[int, int]]) -> Encoded:
+    def _encode_between(self, text: str, previous: int | None, gaps: _Spans) -> Encoded:
         ids: list[int] = []
-        spans: list[tuple[int, int]] = []
+        spans: _Spans = []
         start = 0
         for stop, resume in [*gaps, (len(text), len(text))]:
             if stop > start:
-                part = self._encode_after(text[start:stop], ids[-1] if ids else previous, start)
-                ids += part.ids
-                spans += part.spans
+                more, theirs = self._encode_after(text[start:stop], ids[-1] if ids else previous, start)
+                ids += more
+                spans += theirs
             start = resume
-        return Encoded(ids, spans)
+        return Encoded(ids, spans.__getitem__)
 
-    def _encode_after(self, text: str, previous: int | None, position: int) -> Encoded:
-        for anchor, head in self._anchors_after(previous):
+    def _encode_after(self, text: str, previous: int | None, position: int) -> tuple[list[int], _Spans]:
+        anchors = [("", [])] if previous is None else self._anchors
+        if previous in self.added:  # It never merges, and it may swallow the space that follows it.
+            anchors = [(self.added[previous], [previous]), *anchors]
+        for anchor, head in anchors:
             encoding = self._backend.encode(anchor + text)
             ids, skip, shift = encoding.ids, len(head), position - len(anchor)
             if ids[:skip] == head:
                 spans = encoding.offsets[skip:]
-                return Encoded(ids[skip:], [(a + shift, b + shift) for a, b in spans] if shift else spans)
+                return ids[skip:], [(a + shift, b + shift) for a, b in spans] if shift else spans
         return self._encode_after(text, None, position)
-
-    def _anchors_after(self, previous: int | None) -> Iterable[tuple[str, list[int]]]:
-        if previous is None:
-            return [("", [])]
-        # An added token is its own anchor: it never merges, and it may swallow the space that follows it.
-        own = [(self.added[previous], [previous])] if previous in self.added else []
-        return [*own, *self._anchors]

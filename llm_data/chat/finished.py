@@ -1,11 +1,13 @@
 """Finished conversations to ``Trajectories``, with no need for generation markers in the template."""
 
-import contextlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 from math import nan
 from typing import Any, NamedTuple
 
+from llm_data.chat.codec import Encoded
 from llm_data.chat.images import Fetch, image_urls
 from llm_data.chat.messages import Schema, copy_messages, tool_schemas
 from llm_data.chat.placing import ShownImage, find_images, shown_images
@@ -16,7 +18,7 @@ from llm_data.chat.written import chat_rows
 from llm_data.record.fields import Finish
 from llm_data.record.trajectories import Trajectories
 
-_EPISODES_AT_ONCE = 256
+_EPISODES_AT_ONCE, _CHUNKS_AHEAD = 32, 8
 
 
 class _Draft(NamedTuple):
@@ -38,11 +40,8 @@ def tokenize_chats(
     fetch: Fetch | None = None,
 ) -> Trajectories:
     """What ``llm_data.tokenize_chats`` does once it has read its source into ``Chat`` objects."""
-    drafts = _drafts(chats, tokenizer, tool_schemas(tools), template_options, fetch)
     episodes = []
-    while chunk := list(islice(drafts, _EPISODES_AT_ONCE)):
-        texts = [(text, _reply_edges(spans)) for draft in chunk for text, spans in draft.rows]
-        encoded = chunk[0].template.codec.encode_rows(texts)
+    for chunk, encoded in _encoded(_drafts(chats, tokenizer, tool_schemas(tools), template_options, fetch)):
         for draft in chunk:
             rows: list[Sequence[Piece]] = [
                 cut_pieces(text, next(encoded), spans) for text, spans in draft.rows
@@ -52,6 +51,19 @@ def tokenize_chats(
                 ids = ([token for piece in row for token in piece.ids] for row in rows)
                 episodes[-1].images = [find_images(row, draft.images, processor) for row in ids]
     return join_episodes(episodes)
+
+
+def _encoded(drafts: Iterator[_Draft]) -> Iterator[tuple[list[_Draft], Iterator[Encoded]]]:
+    """Chunks of drafts with their rows' ids. The tokenizer frees the GIL, so it runs beside rendering."""
+    started: deque[tuple[list[_Draft], Iterator[Encoded]]] = deque()
+    with ThreadPoolExecutor(_CHUNKS_AHEAD) as pool:
+        while chunk := list(islice(drafts, _EPISODES_AT_ONCE)):
+            rows = [(text, _reply_edges(spans)) for draft in chunk for text, spans in draft.rows]
+            run = pool.map if len(chunk) == _EPISODES_AT_ONCE else map  # a few chats are not worth a thread
+            started.append((chunk, chain.from_iterable(run(chunk[0].template.codec.encode_rows, [rows]))))
+            if len(started) > _CHUNKS_AHEAD:
+                yield started.popleft()
+        yield from started
 
 
 def whole_chat_ids(messages: Iterable[Mapping[str, Any]], tokenizer: Any) -> list[int]:
@@ -75,36 +87,23 @@ def _drafts(
         sides = (
             [(chat.messages, nan)] if chat.rejected is None else [(chat.messages, 1.0), (chat.rejected, 0.0)]
         )
-        place = chat.place or f"Chat {number}"
         group = {"group_id": new_id(), "group_size": len(sides), "finish": Finish.STOP}
         if chat.is_rejected:
             group["rejected"] = True
-        with _naming(place):
+        try:
             schemas = tool_schemas(chat.tools) or tools
-        if bool(schemas) not in templates:
-            templates[bool(schemas)] = template_for(tokenizer, schemas, options)
-        template = templates[bool(schemas)]
-        variables = template.variables(schemas)
-        for messages, reward in sides:
-            with _naming(place):
+            if bool(schemas) not in templates:
+                templates[bool(schemas)] = template_for(tokenizer, schemas, options)
+            template = templates[bool(schemas)]
+            variables = template.variables(schemas)
+            for messages, reward in sides:
                 prepared = [template.prepare(message, at, fetch) for at, message in enumerate(messages)]
                 rows = chat_rows(template, prepared, variables)
-            fields = group | {"episode_id": new_id(), "reward": reward}
-            yield _Draft(
-                rows,
-                shown_images(prepared) if template.processor else [],
-                template,
-                fields,
-                chat.info or None,
-            )
-
-
-@contextlib.contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{place}: {error}") from error
+                fields = group | {"episode_id": new_id(), "reward": reward}
+                images = shown_images(prepared) if template.processor else []
+                yield _Draft(rows, images, template, fields, chat.info or None)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{chat.place or f'Chat {number}'}: {error}") from error
 
 
 def _reply_edges(spans: list[Span]) -> list[int]:

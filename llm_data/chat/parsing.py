@@ -34,6 +34,8 @@ def parse_reply(text: str, tools: Sequence[Schema | Callable[..., Any]] | None =
 
 def read_reply(text: str, tools: Sequence[Schema]) -> Message:
     """``parse_reply``, for tools that are schemas already."""
+    if "<" not in text and "[" not in text and "{" not in text:  # every form of call has one
+        return {"role": "assistant", "content": text}
     if has_channels(text):
         return _read_channels(text)
     content, calls = read_marked(text, tools)

@@ -19,6 +19,7 @@ Variables: TypeAlias = Mapping[str, Any]
 """What a template is given at every turn of one conversation: the tools, the options and the time."""
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
 # apply_chat_template takes data but no functions, so there a macro formats the fixed time.
 _CLOCK_MACRO = (
     "{% macro strftime_now(format) %}{% set out = namespace(text=format) %}"
@@ -42,7 +43,13 @@ class Renderer:
 
     def __call__(self, messages: list[Message], variables: Variables, prompt: bool) -> str:
         if self._compiled is not None:
-            return str(self._compiled.render(variables, messages=messages, add_generation_prompt=prompt))
+            given = {
+                **self._compiled.globals,
+                **variables,
+                "messages": messages,
+                "add_generation_prompt": prompt,
+            }
+            return "".join(self._compiled.root_render_func(self._compiled.new_context(given, shared=True)))
         source = _CLOCK_MACRO * self._reads_clock + self._source
         return str(
             self._tokenizer.apply_chat_template(
@@ -64,6 +71,7 @@ class Renderer:
 def _compile(sandbox: Any, source: str) -> Any:
     """The template in a copy of transformers' sandbox, which has its filters and globals."""
     is_safe: dict[tuple[type, str], bool] = {}
+    loop = require("jinja2.runtime", "transformers").LoopContext
 
     def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
         key = type(owner), name
@@ -75,6 +83,8 @@ def _compile(sandbox: Any, source: str) -> Any:
         # For `message.role`, Jinja tries the attribute first and pays for an exception.
         if type(owner) is dict and name not in _DICT_ATTRIBUTES:
             return owner[name] if name in owner else copied.undefined(obj=owner, name=name)
+        if name in _LOOP_ATTRIBUTES and type(owner) is loop:
+            return getattr(owner, name)
         return type(sandbox).getattr(copied, owner, name)
 
     copied = sandbox.overlay()

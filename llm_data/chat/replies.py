@@ -58,7 +58,9 @@ class ReplyReader:
             whole, stop = codec.decode(ids[:-1]) + codec.added[last], codec.added[last]
         else:
             whole, stop = codec.decode(ids), ""
-        stop = max((closer for closer in (stop, *self.template.closers) if whole.endswith(closer)), key=len)
+        for closer in self.template.closers:
+            if len(closer) > len(stop) and whole.endswith(closer):
+                stop = closer
         text = whole.removesuffix(stop)
         if self.template.processor:
             text = self.template.escape_images(text)

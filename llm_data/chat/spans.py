@@ -7,6 +7,7 @@ start alike share their pieces, which is why no text is tokenised again on a lat
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 from llm_data.chat.codec import Encoded
@@ -82,7 +83,18 @@ class Rendering:
                 index >= required and role is not Role.ASSISTANT and (message["content"] or role is Role.TOOL)
             ):
                 raise self.template.error(_dropped(message["role"], index))
-        return list(_disjoint(spans, list(known.values()), floor))
+        if known:
+            taken = known.values()
+            spans = [
+                *(s for s in spans if not any(s.start < k.stop and k.start < s.stop for k in taken)),
+                *taken,
+            ]
+        disjoint = []
+        for span in sorted(spans, key=itemgetter(0, 1)):
+            if span.start >= floor:
+                floor = span.stop
+                disjoint.append(span)
+        return disjoint
 
     def _search(self, message: Message, cursor: int) -> tuple[int, int] | None:
         """Find the content after markup that has preceded this role before, which saves a rendering."""
@@ -131,35 +143,20 @@ def _likely_forms(message: Message) -> Iterator[str]:
         yield json.dumps(content, ensure_ascii=False)[1:-1]
 
 
-def _disjoint(found: list[Span], known: list[Span], floor: int) -> Iterator[Span]:
-    """All of ``known``, and those of ``found`` that overlap nothing, in the order of the text."""
-    free = [s for s in found if not any(s.start < k.stop and k.start < s.stop for k in known)]
-    for span in sorted(free + known, key=lambda span: span[:2]):
-        if span.start >= floor:
-            floor = span.stop
-            yield span
-
-
 def cut_pieces(text: str, encoded: Encoded, spans: Sequence[Span]) -> list[Piece]:
     """A text and its ids, cut at the spans. A span whose edge lies inside a token grows to hold it."""
-    pieces, char, token = [], 0, 0
-
-    def cut(position: int, index: int, span: Span | None) -> None:
-        nonlocal char, token
-        position, index = max(position, char), max(index, token)
-        if span is not None:
-            pieces.append(Piece(text[char:position], encoded.ids[token:index], *span[2:]))
-        elif position > char or index > token:
-            pieces.append(Piece(text[char:position], encoded.ids[token:index]))
-        char, token = position, index
-
-    for span in spans:
-        start, stop = span[:2]
-        if encoded.splits(start):
-            start = encoded.spans[encoded.first_from(start) - 1][0]
-        if encoded.splits(stop):
-            stop = encoded.spans[encoded.first_from(stop) - 1][1]
-        cut(start, encoded.first_from(start), None)
-        cut(stop, encoded.first_from(stop), span)
-    cut(len(text), len(encoded.ids), None)
+    ids, pieces, char, token = encoded.ids, [], 0, 0
+    for start, stop, message, role, sample in spans:
+        (first, start, crossed), (last, begun, stop) = encoded.around(start), encoded.around(stop)
+        if start < crossed:
+            first = encoded.around(start)[0]
+        if begun < stop:
+            last = encoded.around(stop)[0]
+        if start > char or first > token:
+            pieces.append(Piece(text[char:start], ids[token:first]))
+            char, token = max(start, char), max(first, token)
+        pieces.append(Piece(text[char:stop], ids[token:last], message, role, sample))
+        char, token = max(stop, char), max(last, token)
+    if len(text) > char or len(ids) > token:
+        pieces.append(Piece(text[char:], ids[token:]))
     return pieces

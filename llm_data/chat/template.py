@@ -156,10 +156,9 @@ class Template:
             return message | {"thinking": message["reasoning_content"]}
         return message
 
-    def split_reply(self, messages: Sequence[Message], variables: Variables) -> tuple[str, str]:
-        """The context in which a model would write the last message, and the text that it would write."""
+    def split_reply(self, messages: Sequence[Message], variables: Variables, text: str) -> tuple[str, str]:
+        """The context in which a model would write the last message of ``text``, and what it would write."""
         prompt = self.render(messages[:-1], variables, prompt=True) if len(messages) > 1 else None
-        text = self.render(messages, variables, prompt=False)
         if prompt is not None and text.startswith(prompt):
             context, start = prompt, len(prompt)
         elif prompt is not None and text.startswith(context := before_tags(prompt)):
@@ -233,8 +232,8 @@ class Template:
         if not self.most_calls:
             return False
         call, rest = self._sample_call, [RESULT, REPLY, AGAIN]
-        text = self.split_reply([ASK, call], self._probe_variables)[1].removesuffix(self.markers.call_closer)
-        raw = {"role": "assistant", "content": text}
+        text = self.split_reply([ASK, call], self._probe_variables, self._probe(ASK, call))[1]
+        raw = {"role": "assistant", "content": text.removesuffix(self.markers.call_closer)}
         return any(self._probe(ASK, call, *rest[:n]) != self._probe(ASK, raw, *rest[:n]) for n in (1, 3))
 
     @functools.cached_property

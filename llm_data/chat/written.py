@@ -32,12 +32,12 @@ def chat_rows(
     # Going back from the last reply: one that the latest row holds after its own context is trained there.
     rows = [_Row(template.render(messages, variables, prompt=False), len(messages), {})]
     for index in reversed(trained):
-        context, reply = _reply(template, messages, index, variables)
-        forms = (reply, without_empty_block(reply))
-        text = next((text for text in forms if rows[-1].text.startswith(context + text)), None)
-        if text is None:
-            text = reply
-            rows.append(_Row(context + text, index, {}))
+        context, text = _reply(template, messages, index, variables, rows[0].text)
+        if not rows[-1].text.startswith(context + text):
+            if rows[-1].text.startswith(context + (bare := without_empty_block(text))):
+                text = bare
+            else:
+                rows.append(_Row(context + text, index, {}))
         start = len(context)
         rows[-1].replies[index] = Span(start, start + len(text), index, Role.ASSISTANT, _WRITTEN)
     return [
@@ -47,9 +47,13 @@ def chat_rows(
     ]
 
 
-def _reply(template: Template, messages: list[Message], index: int, variables: Variables) -> tuple[str, str]:
+def _reply(
+    template: Template, messages: list[Message], index: int, variables: Variables, whole: str
+) -> tuple[str, str]:
     """The context in which a model would write a message, and the text that it would write."""
-    context, text = template.split_reply(messages[: index + 1], variables)
+    shown = messages[: index + 1]
+    text = whole if len(shown) == len(messages) else template.render(shown, variables, prompt=False)
+    context, text = template.split_reply(shown, variables, text)
     content = messages[index]["content"]
     inline, answer = split_reasoning(content)
     reasoning = (messages[index].get("reasoning_content") or inline or "").strip()

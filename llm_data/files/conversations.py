@@ -40,6 +40,8 @@ def _cell(value: Any) -> Any:
 def conversations(parts: Parts) -> tuple[list[Message], list[Message] | None, int | None]:
     """The conversation, the rejected one of a pair, and where the reply starts if it was given apart."""
     opening = _opening(parts)
+    if len(parts.columns) == 1 and "messages" in parts.columns:
+        return opening, None, None
     reply = parts.read("completion", partial(read_turns, "assistant"))
     rejected = parts.read("rejected", partial(read_dialogue, "assistant"))
     if "chosen" in parts.columns:

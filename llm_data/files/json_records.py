@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import IO, Any
 
 from llm_data.chat.messages import is_message
@@ -21,12 +22,13 @@ def json_records(file: IO[str], suffix: str, parts: CountParts) -> Records:
     file.seek(0)
     ends = first[:1] + first[-1:]
     in_lines = ends == "{}" if suffix == ".json" else not (ends.endswith(("[", "{")) or ends == "[,")
-    for number, (line, value) in enumerate(_json_lines(file) if in_lines else _json_document(file)):
+    for number, (line, value, text) in enumerate(_json_lines(file) if in_lines else _json_document(file)):
         if not number and suffix == ".json" and isinstance(value, dict) and not parts(list(value)):
             value = _unwrapped(value)
         is_array = isinstance(value, list) and not (value and is_message(value[0]))
+        may_be_deep = not in_lines or text.count("[") + text.count("{") > MAX_DEPTH
         for record in value if is_array else [value]:
-            yield line, ValueError(TOO_DEEP) if _is_too_deep(record) else record
+            yield line, ValueError(TOO_DEEP) if may_be_deep and _is_too_deep(record) else record
 
 
 def _is_too_deep(record: Any) -> bool:
@@ -53,7 +55,7 @@ def _are_records(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and not is_message(value[0])
 
 
-def _json_lines(file: IO[str]) -> Records:
+def _json_lines(file: IO[str]) -> Iterator[tuple[str, Any, str]]:
     for number, line in enumerate(read_lines(file), 1):
         if not (line := line.rstrip()):
             continue
@@ -63,10 +65,10 @@ def _json_lines(file: IO[str]) -> Records:
             value = ValueError(f"not valid JSON at column {error.colno}{_cause(error)}")
         except RecursionError:
             value = ValueError(TOO_DEEP)
-        yield f" (line {number})", value
+        yield f" (line {number})", value, line
 
 
-def _json_document(file: IO[str]) -> Records:
+def _json_document(file: IO[str]) -> Iterator[tuple[str, Any, str]]:
     """The top-level values of a document: an array, as a rule, or several indented objects."""
     text = file.read(MAX_DOCUMENT_SIZE + 1)
     if len(text) > MAX_DOCUMENT_SIZE:
@@ -81,7 +83,7 @@ def _json_document(file: IO[str]) -> Records:
             ) from None
         except RecursionError:
             raise ValueError(TOO_DEEP) from None
-        yield "", value
+        yield "", value, text
 
 
 def _cause(error: json.JSONDecodeError) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from llm_data.files.chats import ChatReader, count_records, read_chats, refuse, tokenize_chats
+from llm_data.chat.finished import tokenize_chats
+from llm_data.files.chats import ChatReader, count_records, read_chats, refuse
 from llm_data.files.forms import USUAL_COLUMNS, Chat
 from llm_data.files.indexed import IndexedDataset
 from llm_data.files.tables import count_trajectories, is_trajectory_file, iter_trajectories

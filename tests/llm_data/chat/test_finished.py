@@ -192,3 +192,12 @@ def test_columns_that_are_not_json_become_it():
     columns = {"day": datetime.date(2020, 1, 2), "scores": np.arange(2), "role": Role.USER, "raw": b"a"}
     batch = tokenize_chats([{"messages": [user("Q")], **columns}], make_tokenizer())
     assert batch.info == [{"day": "2020-01-02", "scores": [0, 1], "role": 1, "raw": "a"}]
+
+
+def test_many_chats_get_the_rows_that_each_gets_alone():
+    """They are tokenised in chunks, on several threads."""
+    tokenizer, texts = make_tokenizer(), ["plain", "<|im_end|>", "\N{SNOWMAN}", " spaced "]
+    chats = [[user(f"{n} {texts[n % 4]}"), assistant(texts[n % 3] * (n % 5))] for n in range(330)]
+    whole, alone = tokenize_chats(chats, tokenizer), [tokenize_chats([chat], tokenizer) for chat in chats]
+    for key in ("tokens.ids", "tokens.mask", "turns.start", "turns.stop"):
+        assert whole.columns()[key].tolist() == [x for one in alone for x in one.columns()[key].tolist()]
