@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
-from llm_envs.policies.transformers.linear import MAX_ROWS, _launcher, linear, speed_up
+from llm_envs.policies.transformers.cpu.launch import KINDS, openmp
+from llm_envs.policies.transformers.engines import speed_up
+from llm_envs.policies.transformers.linear import linear
 
 
 class Wrapper(torch.Tensor):
@@ -26,22 +28,23 @@ class Wrapper(torch.Tensor):
         return function(*tree_map_only(cls, lambda wrapper: wrapper.inner, args), **(kwargs or {}))
 
 
+@pytest.mark.parametrize("dtype", KINDS)
 @given(
-    rows=st.integers(0, MAX_ROWS + 1),
-    outputs=st.integers(1, 40),
-    vectors=st.integers(1, 9),
+    rows=st.integers(0, 70),
+    outputs=st.integers(6, 40),
+    vectors=st.integers(1, 9) | st.just(300),
     threads=st.integers(1, 3),
     biased=st.booleans(),
 )
-def test_every_edge_matches_float64(rows, outputs, vectors, threads, biased):
-    torch.manual_seed(0)
-    x, weight = torch.randn(8 * vectors, rows).T[None], torch.randn(outputs, 8 * vectors)
-    bias = torch.randn(outputs) if biased else None
+def test_every_edge_is_rounded_once_from_the_exact_result(dtype, rows, outputs, vectors, threads, biased):
+    torch.manual_seed(0)  # Sums of small integers are exact in float32, in any order.
+    x, weight = (torch.randint(-9, 10, (8 * vectors, n)).to(dtype).T for n in (rows, outputs))
+    bias = torch.randint(-9, 10, [outputs]).to(dtype) if biased else None
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: threads)
-        result = linear(weight, bias, x)
+        result = linear(weight.contiguous(), bias, x[None])
     expected = x.double() @ weight.double().T + (bias if biased else 0)
-    torch.testing.assert_close(result, expected.float(), atol=2e-5, rtol=0)
+    torch.testing.assert_close(result[0], expected.to(dtype), atol=0, rtol=0 if openmp() else 0.02)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +81,7 @@ def test_a_hook_may_swap_the_weight():
 
 @torch.no_grad()
 def test_a_freed_weight_is_an_error_and_not_a_crash():
-    if _launcher() is None:
+    if openmp() is None:
         pytest.skip("The kernel does not run on this machine")
     module = torch.nn.Linear(512, 256)
     speed_up(module)
@@ -95,7 +98,7 @@ def test_other_systems_and_processors_are_left_to_torch(monkeypatch, platform, c
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
         patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-        launch = _launcher.__wrapped__()
+        launch = openmp.__wrapped__()
     assert launch is None
 
 
@@ -119,7 +122,7 @@ os._exit(0)
 
 
 def test_it_runs_with_nowhere_to_cache_and_in_a_forked_child():
-    if _launcher() is None:
+    if openmp() is None:
         pytest.skip("The kernel does not run on this machine")
     nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
     assert subprocess.run([sys.executable, "-c", FORKING], env=os.environ | nowhere).returncode == 0

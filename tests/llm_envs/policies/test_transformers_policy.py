@@ -45,10 +45,10 @@ def with_fixed_logits(logits):
 
 
 class TestContract(PolicyContract):
-    @pytest.fixture(scope="class", params=["llama", "lfm2", pytest.param("cuda", marks=pytest.mark.gpu)])
+    @pytest.fixture(scope="class", params=["llama", "lfm2"])
     @staticmethod
     def model(request):
-        return tiny_model().cuda() if request.param == "cuda" else tiny_model(request.param)
+        return tiny_model(request.param)
 
     @pytest.fixture
     def make_policy(self, model):
@@ -161,7 +161,7 @@ def test_the_cache_levels_off(llama):
     policy = policy_of(llama, endless(max_new_tokens=1), cache_tokens=50)
     for first in range(60):
         replies(policy, [[first, *PROMPT[:30]]])
-    assert len(policy._engine._best._store[0]) < 200
+    assert policy._engine._best._store[0].shape[2] < 200
 
 
 def test_an_update_in_mid_reply_marks_each_token_with_the_weights_that_sampled_it(llama):

@@ -9,12 +9,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from llm_data.kernels.devices import upload
 from llm_data.models.mixing import Mixer, Options, Rule, StandInMask
 from llm_data.models.recurrent import Site, Step
+from llm_envs.policies.transformers.cpu.launch import bits_of, kernel, openmp, readable
 from llm_envs.policies.transformers.images import Lookahead
 from llm_envs.policies.transformers.plan import FEW_QUERIES, Bucket, Plan
 
 Recurrence = Callable[[Step, Sequence[torch.Tensor]], torch.Tensor]
+
+# Without AVX-512, torch's attention on x86 is several times as slow in 16 bits as in 32.
+_NATIVE_HALVES = torch.backends.cpu.get_cpu_capability() != "AVX2"
 
 
 class DecodeStep(Mixer):
@@ -32,6 +37,7 @@ class DecodeStep(Mixer):
         self.lookahead, self._layers_seen = lookahead, 0
         self._nodes, self.buckets, self.order = plan.nodes, plan.buckets, plan.order
         self.one_token_each = plan.one_token_each
+        self.few_queries = all(bucket.queries.shape[1] <= FEW_QUERIES for bucket in plan.buckets)
 
     def mask(self, rule: Rule | None, device: torch.device) -> StandInMask:
         return _Mask(self, rule)
@@ -41,19 +47,19 @@ class DecodeStep(Mixer):
         return self._recurrence(step, inputs)
 
     def remember(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Store the next layer's new keys and values, and return all it has, as [node, head, dim]."""
+        """Store the next layer's new keys and values, and return all it has, as [1, head, node, dim]."""
         first = 2 * self._layers_seen
         self._layers_seen += 1
-        return self._write(first, key[0].transpose(0, 1)), self._write(first + 1, value[0].transpose(0, 1))
+        return self._write(first, key), self._write(first + 1, value)
 
     def _write(self, index: int, new: torch.Tensor) -> torch.Tensor:
         if index == len(self._store):
-            self._store.append(new[:0])
+            self._store.append(new[:, :, :0])
         held = self._store[index]
-        if len(held) < self._capacity:
-            self._store[index] = new.new_empty(self._capacity, *new.shape[1:])
-            self._store[index][: len(held)] = held
-        return self._store[index].index_copy_(0, self._nodes.to(new.device), new)
+        if (length := held.shape[2]) < self._capacity:  # In memory, the heads of a node lie together.
+            self._store[index] = new.new_empty(1, self._capacity, new.shape[1], new.shape[3]).transpose(1, 2)
+            self._store[index][:, :, :length] = held
+        return self._store[index].index_copy_(2, upload(self._nodes, new.device), new)
 
 
 class _Mask(StandInMask):
@@ -61,7 +67,7 @@ class _Mask(StandInMask):
 
     def __init__(self, step: DecodeStep, rule: Rule | None) -> None:
         self._step, self._rule = step, rule
-        self._biases: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._masks: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def attend(
         self,
@@ -72,53 +78,90 @@ class _Mask(StandInMask):
         options: Options,
     ) -> torch.Tensor:
         keys, values = self._step.remember(key, value)
-        queries = query[0].transpose(0, 1)
-        heads, shared_by = queries.shape[1], queries.shape[1] // keys.shape[1]
-        lookahead = self._step.lookahead
+        lookahead, buckets = self._step.lookahead, self._step.buckets
         ahead = lookahead.ahead if lookahead is not None and layer in lookahead.layers else None
-        outputs = []
-        for bucket in self._step.buckets:
-            q, k, v = _take(queries, bucket.queries), _take(keys, bucket.nodes), _take(values, bucket.nodes)
-            blocks, count = bucket.queries.shape
-            if few := count <= FEW_QUERIES:  # Heads that share keys become extra queries: no key is copied.
-                q, repeats = q.reshape(blocks, k.shape[1], shared_by * count, -1), shared_by
-            else:
-                k, v, repeats = k.repeat_interleave(shared_by, 1), v.repeat_interleave(shared_by, 1), 1
-            # On CUDA, SDPA may choose cuDNN, which plans anew for each shape, and keys grow at every step.
-            # The switch that forbids it is global, so it would reach a trainer on another thread.
-            fused = options.softcap is None and options.sinks is None and not (few and q.is_cuda)
-            bias = self._bias(bucket, repeats, q, ahead)
-            if fused:
-                output = F.scaled_dot_product_attention(q, k, v, bias, scale=options.scale)
-            else:
-                output = _unfused_attention(q, k, v, bias, options)
-            outputs.append(output.reshape(blocks, heads, count, -1).transpose(1, 2).flatten(0, 1))
-        joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        return joined.index_select(0, self._step.order.to(joined.device))[None]
+        if not (self._step.few_queries and self._step.order.is_cpu and _suits(query, keys, values, options)):
+            outputs = [self._gathered(bucket, query, keys, values, options, ahead) for bucket in buckets]
+            joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+            return joined.index_select(0, upload(self._step.order, joined.device))[None]
+        (_, heads, slots, key_dim), (_, key_heads, _, value_dim) = query.shape, value.shape
+        output, first = query.new_empty(1, slots, heads, value_dim), 0
+        attend = kernel("attention", query.dtype, key_dim, value_dim, heads // key_heads)
+        tensors = query.data_ptr(), query.stride(2), query.stride(1), keys.data_ptr(), values.data_ptr()
+        tensors += output.data_ptr(), slots, key_heads, bits_of(options.scale), self._step.order.data_ptr()
+        for bucket in buckets:
+            visible = self._visible(bucket, ahead)
+            plan = bucket.nodes.data_ptr(), visible.data_ptr(), first, *visible.shape
+            attend(torch.get_num_threads(), *tensors, *plan)
+            first += bucket.queries.numel()
+        return output
+
+    def _gathered(
+        self,
+        bucket: Bucket,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        options: Options,
+        ahead: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """[block * Q, head, dim] By torch, on a copy of the bucket's keys."""
+        q, k, v = _take(query, bucket.queries), _take(keys, bucket.nodes), _take(values, bucket.nodes)
+        blocks, heads, count, _ = q.shape
+        shared_by = heads // k.shape[1]
+        if q.is_cpu and q.itemsize < 4 and not _NATIVE_HALVES:
+            q, k, v = q.float(), k.float(), v.float()
+        if few := count <= FEW_QUERIES:  # Heads that share keys become extra queries: no key is copied.
+            q, repeats = q.reshape(blocks, k.shape[1], shared_by * count, -1), shared_by
+        else:
+            k, v, repeats = k.repeat_interleave(shared_by, 1), v.repeat_interleave(shared_by, 1), 1
+        bias = self._bias(bucket, repeats, q, ahead)
+        # On CUDA, SDPA may choose cuDNN, which plans anew for each shape, and keys grow at every step.
+        # The switch that forbids it is global, so it would reach a trainer on another thread.
+        if options.softcap is None and options.sinks is None and (q.is_cpu or not few):
+            output = F.scaled_dot_product_attention(q, k, v, bias, scale=options.scale)
+        else:
+            output = _unfused_attention(q, k, v, bias, options)
+        return output.reshape(blocks, heads, count, -1).transpose(1, 2).flatten(0, 1).to(query.dtype)
+
+    def _visible(self, bucket: Bucket, ahead: torch.Tensor | None) -> torch.Tensor:
+        """[block, Q, K] Which keys each query sees."""
+        if self._rule is None and self._step.one_token_each:  # A last token sees its whole path.
+            return bucket.on_path
+        if (name := (id(bucket), ahead is None)) not in self._masks:
+            queries, keys = bucket.query_positions[:, :, None], bucket.key_positions[:, None]
+            seen = (self._rule or torch.ge)(queries, keys)
+            if ahead is not None:
+                last = queries + upload(ahead, queries.device)[bucket.queries][:, :, None]
+                seen = seen | ((queries < keys) & (keys <= last))
+            self._masks[name] = (bucket.on_path & seen).contiguous()
+        return self._masks[name]
 
     def _bias(
         self, bucket: Bucket, repeats: int, like: torch.Tensor, ahead: torch.Tensor | None
     ) -> torch.Tensor:
         """The additive mask of a bucket: [block, 1, repeats * Q, K]."""
-        name = (id(bucket), repeats, like.dtype, like.device, ahead is None)
-        if name not in self._biases:
-            visible = bucket.on_path
-            if self._rule is not None or not self._step.one_token_each:  # A last token sees its whole path.
-                queries, keys = bucket.query_positions[:, :, None], bucket.key_positions[:, None]
-                seen = (self._rule or torch.ge)(queries, keys)
-                if ahead is not None:
-                    last = queries + ahead.to(queries.device)[bucket.queries][:, :, None]
-                    seen = seen | ((queries < keys) & (keys <= last))
-                visible = visible & seen
-            bias = torch.where(visible.to(like.device), 0.0, -torch.inf).to(like.dtype)
-            self._biases[name] = (torch.cat([bias] * repeats, 1) if repeats > 1 else bias)[:, None]
-        return self._biases[name]
+        if (name := (id(bucket), ahead is None, repeats, like.dtype, like.device)) not in self._masks:
+            bias = torch.where(self._visible(bucket, ahead).to(like.device), 0.0, -torch.inf).to(like.dtype)
+            self._masks[name] = (torch.cat([bias] * repeats, 1) if repeats > 1 else bias)[:, None]
+        return self._masks[name]
+
+
+def _suits(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, options: Options) -> bool:
+    """Whether the CPU's kernel can serve a layer."""
+    (_, heads, _, dim), (_, key_heads, _, key_dim), (_, value_heads, _, value_dim) = (
+        x.shape for x in (query, keys, values)
+    )
+    plain = options.softcap is None and options.sinks is None and options.scale > 0
+    alike = dim == key_dim and key_heads == value_heads and heads % key_heads == 0
+    shaped = alike and query.stride(3) == 1 and dim % 8 == value_dim % 8 == 0
+    return plain and shaped and all(map(readable, (query, keys, values))) and openmp() is not None
 
 
 def _take(source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """[any, head, dim] at [block, n] gives [block, head, n, dim]."""
-    taken = source.index_select(0, index.view(-1).to(source.device))
-    return taken.view(*index.shape, *source.shape[1:]).transpose(1, 2)
+    """[1, head, any, dim] at [block, n] gives [block, head, n, dim]."""
+    taken = source[0].transpose(0, 1).index_select(0, upload(index.view(-1), source.device))
+    return taken.view(*index.shape, *taken.shape[1:]).transpose(1, 2)
 
 
 def _unfused_attention(

@@ -7,7 +7,9 @@ from llm_data.models.twin import twin
 from llm_envs.policies.transformers.findings import findings_of
 from llm_envs.policies.transformers.hybrid import HybridEngine
 from llm_envs.policies.transformers.images import place_images
-from llm_envs.policies.transformers.linear import speed_up
+from llm_envs.policies.transformers.linear import faster_products
+from llm_envs.policies.transformers.lora import direct_lora
+from llm_envs.policies.transformers.norm import fused_norm
 from llm_envs.policies.transformers.packed import PackedEngine
 from llm_envs.policies.transformers.plain import CachedEngine, UncachedEngine
 from llm_envs.policies.transformers.prefix_cache import PrefixCache
@@ -20,6 +22,18 @@ def engine_for(model: Any) -> type[PackedEngine] | type[UncachedEngine]:
     if findings.capabilities.tree:
         return HybridEngine if findings.capabilities.recurrent else PackedEngine
     return UncachedEngine if findings.cache_obstacle else CachedEngine
+
+
+def speed_up(module: Any) -> None:
+    """Give a twin's module a faster forward that computes the same, where there is one. Its hooks still run.
+
+    None of those refers to the module strongly: a cycle would keep old weights alive until a collection.
+    """
+    # A hook that runs first may put another weight in place, as offloading does.
+    if "forward" not in vars(module) and not module._forward_pre_hooks:
+        faster = faster_products(module) or fused_norm(module) if module._parameters else direct_lora(module)
+        if faster is not None:
+            vars(module)["forward"] = faster
 
 
 class Engines:

@@ -1,79 +1,89 @@
-"""Faster linear layers for decoding on a CPU.
+"""Faster linear layers and experts on a CPU.
 
 With a few rows of input, a layer's cost should be that of reading its weights once. BLAS first repacks
-them, and so takes about twice as long.
-
-torch's packed layers do not replace this kernel. With oneDNN's, the SmolLM2 case of
-benchmarks/peers/generation.py takes 46% longer on one thread, and with plain layers 55% longer; MKL's are no
-faster than plain ones. Packing also copies every weight after each update. Only ``speed_up`` is used
-elsewhere, and sampling is right without it.
+them, and so takes about twice as long. In bfloat16 it is far slower still, unless the processor has
+instructions for that. torch's packed layers gain little, and copy every weight after each update.
 """
 
-import ctypes
 import functools
-import sys
+import math
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-MAX_ROWS = 64
+from llm_envs.policies.transformers.cpu.launch import kernel, openmp, readable
+
 MIN_WEIGHTS = 1 << 16  # Smaller layers stay in the processor's cache, where repacking is cheap.
-
-_Arguments = ctypes.c_int64 * 8
-
-
-def speed_up(module: nn.Module) -> None:
-    """Give ``module`` the faster forward pass, if it is a linear layer that the kernel can serve."""
-    # A hook that runs first may put another weight in place, as offloading does.
-    if type(module) is not nn.Linear or "forward" in vars(module) or module._forward_pre_hooks:
-        return
-    weight = module.weight
-    plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
-    shaped = weight.is_contiguous() and weight.numel() >= MIN_WEIGHTS and weight.shape[1] % 8 == 0
-    if plain and shaped and _launcher() is not None:
-        # Bound to the tensors, not the module: a cycle would keep old weights alive until a collection.
-        vars(module)["forward"] = functools.partial(linear, weight.detach(), module.bias)
+# With AVX-512, torch's own kernels are the faster once there are many rows.
+MAX_ROWS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX2" else 64
 
 
-def linear(weight: torch.Tensor, bias: torch.Tensor | None, input: torch.Tensor) -> torch.Tensor:
-    """``F.linear``, without gradients, for a weight that ``speed_up`` accepts."""
-    outputs, inputs = weight.shape
-    rows = input.numel() // inputs
-    launch = _launcher()
-    # The kernel reads by address. A subclass or a sparse tensor may have no values there.
-    plain = type(input) is torch.Tensor and input.layout == torch.strided and input.is_cpu
-    fits = plain and 0 < rows <= MAX_ROWS and input.shape[-1] == inputs and input.dtype == torch.float32
-    if launch is None or not fits or torch.is_autocast_enabled("cpu"):
-        return F.linear(input, weight, bias)
+def faster_products(module: nn.Module) -> Callable[..., Any] | None:
+    """A faster forward for ``module``, if it is a linear layer or experts that the kernel can serve."""
+    if type(module) is nn.Linear and _suits(module.weight):
+        weight, bias = module.weight.detach(), None if module.bias is None else module.bias.detach()
+        if bias is None or (_is_dense(bias, weight.dtype) and bias.shape == weight.shape[:1]):
+            return functools.partial(linear, weight, bias)
+    elif any(x is not None and x.ndim == 3 and _suits(x) for x in module._parameters.values()):
+        return functools.partial(_experts_forward, weakref.ref(module))
+    return None
+
+
+def _suits(weight: Tensor) -> bool:
+    if weight.numel() < MIN_WEIGHTS or type(weight) not in (nn.Parameter, Tensor):
+        return False
+    shaped = weight.shape[-2] >= 6 and weight.shape[-1] % 8 == 0
+    return shaped and _is_dense(weight.detach(), weight.dtype) and openmp() is not None
+
+
+def _is_dense(x: Tensor, dtype: torch.dtype) -> bool:
+    return readable(x) and x.dtype is dtype and x.is_contiguous()
+
+
+def linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
+    """``F.linear``, without gradients, for a weight and a bias that ``faster_products`` accepts."""
+    y = _multiply(input, weight, bias)
+    return F.linear(input, weight, bias) if y is None else y
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | None = None) -> Tensor | None:
+    """None where the kernel cannot read ``x``. With ``ends``, each of several matrices takes its own rows."""
+    *groups, outputs, inputs = weight.shape
+    dtype, rows = weight.dtype, x.numel() // inputs
+    if not (readable(x) and x.dtype is dtype and 0 < rows <= MAX_ROWS * math.prod(groups) and openmp()):
+        return None
+    *leading, width = x.shape
+    if width != inputs or torch.is_autocast_enabled("cpu"):
+        return None
     if weight.untyped_storage().nbytes() < weight.nbytes:
-        raise RuntimeError(
-            "A weight's memory was freed. Give a sharded trainer a separate model for sampling"
-        )
-    x = input.contiguous()
-    y = x.new_empty((*x.shape[:-1], outputs))
-    threads = torch.get_num_threads()
-    launch(
-        _Arguments(0, x.data_ptr(), weight.data_ptr(), y.data_ptr(), rows, outputs, inputs, threads), threads
-    )
-    return y if bias is None else y.add_(bias)
+        raise RuntimeError("A weight's memory was freed while the policy sampled from it")
+    x, y = x.contiguous(), x.new_empty(*leading, outputs)
+    addresses = x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), y.data_ptr()
+    grouping = (0, 1) if ends is None else (ends.data_ptr(), len(ends))
+    kernel("linear", dtype)(torch.get_num_threads(), *addresses, rows, outputs, inputs, *grouping)
+    return y
 
 
-@functools.cache
-def _launcher() -> Callable[[object, int], None] | None:
-    """Runs the kernel on torch's own OpenMP threads, with which a second pool would fight for the cores."""
-    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return None
-    # In the order in which torch finds it: a preloaded runtime, as Intel's often is, comes before its own.
-    # GNU's, Intel's and LLVM's all have this entry, and the kernel is right however many threads they give.
-    libraries = map(ctypes.CDLL, (None, torch._C.__file__))
-    parallel = next((one.GOMP_parallel for one in libraries if hasattr(one, "GOMP_parallel")), None)
-    if parallel is None:
-        return None
-    from llm_envs.policies.transformers.linear_kernel import compile_kernel
+def _experts_forward(module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _GroupedProducts():
+        return type(module()).forward(module(), *args, **kwargs)
 
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
-    kernel = compile_kernel()
-    return lambda arguments, threads: parallel(kernel.address, arguments, threads, 0)
+
+class _GroupedProducts(TorchFunctionMode):
+    """Takes over the one call with which transformers multiplies each expert's tokens by its weights."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = {name: x for name, x in (kwargs or {}).items() if x is not None}
+        if func is getattr(torch, "_grouped_mm", None) and len(args) == 2 and given.keys() == {"offs"}:
+            x, weight, ends = args[0], args[1].mT, given["offs"]
+            counted = ends.is_cpu and ends.dtype is torch.int32 and ends.shape == weight.shape[:1]
+            if x.ndim == 2 and weight.ndim == 3 and counted and _suits(weight):
+                y = _multiply(x, weight, None, ends.contiguous())
+                if y is not None:
+                    return y
+        return func(*args, **(kwargs or {}))

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from llm_data.kernels.devices import upload
 from llm_data.models.forward import Inputs, call
 from llm_data.models.mixing import mixing
 from llm_data.models.parts import ModelParts
@@ -94,7 +95,9 @@ class PackedEngine:
             images, lookahead = packed_images(self._parts, self._findings, read)
         else:
             positions = _row([p for _, start, stop in read for p in range(start, stop)])
-        inputs = Inputs(_row(ids), position_ids=positions, images=images)
+        inputs = Inputs(
+            upload(_row(ids), self._device), position_ids=upload(positions, self._device), images=images
+        )
         self._last_plan = Plan(list(runs.values()), self._device, self._last_plan)
         step = DecodeStep(self._last_plan, self._store, self._cache.capacity, recurrence, lookahead)
         if all(sequence.routes is None for sequence in runs):
@@ -109,17 +112,19 @@ class PackedEngine:
 
     def _logits(self, inputs: Inputs, step: DecodeStep, wanted: list[int]) -> torch.Tensor:
         """The head reads the ``wanted`` slots, and no others."""
-        slots = torch.tensor(wanted or [0], device=self._device)
+        slots = upload(_row(wanted or [0])[0], self._device)
         own_head, selected = self._parts.head.forward, False
 
         def head(hidden: torch.Tensor) -> object:
             nonlocal selected
             selected = True
-            return own_head(hidden.index_select(-2, slots.to(hidden.device)))
+            return own_head(hidden.index_select(-2, upload(slots, hidden.device)))
 
         with mixing(self._parts, step), swapped(self._parts.head, "forward", head):
             logits: torch.Tensor = call(self._parts, inputs).logits[0]
-        return logits[: len(wanted)] if selected else logits[wanted]  # A model may read its head's weight.
+        if not selected:  # A model may read its head's weight.
+            logits = logits[upload(slots, logits.device)]
+        return logits[: len(wanted)]
 
 
 def _row(values: list[int]) -> torch.Tensor:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from llm_data.kernels.arrays import Ints
+from llm_data.kernels.devices import upload
 
 # Up to here a block's queries are few enough that reading keys, not arithmetic, is the cost.
 FEW_QUERIES = 32
@@ -97,7 +98,7 @@ def _bucket(blocks: list[_Block], order: Ints, first_output: int, device: torch.
         nodes[b, k:] = nodes[b, 0]  # An entry that was never written may hold NaN, which no mask hides.
         on_path[b, q:, 0] = True  # The padding's result is ignored, but must be finite.
     arrays = queries, query_positions, nodes, key_positions, on_path
-    return Bucket(*(torch.from_numpy(array).to(device) for array in arrays))
+    return Bucket(*(upload(torch.from_numpy(array), device) for array in arrays))
 
 
 class Plan:
@@ -115,7 +116,7 @@ class Plan:
 
     def __init__(self, runs: list[Run], device: torch.device, last: "Plan | None" = None) -> None:
         nodes = np.array([node for run in runs for node in run.path[-run.count :]], np.int64)
-        self.nodes = torch.from_numpy(nodes).to(device)
+        self.nodes = upload(torch.from_numpy(nodes), device)
         self._paths, self._lengths = [run.path for run in runs], [len(run.path) for run in runs]
         self.one_token_each = len(self.nodes) == len(runs)
         if last is not None and self._follows(last):
@@ -130,7 +131,7 @@ class Plan:
         for blocks in alike.values():
             first_output = sum(bucket.queries.numel() for bucket in self.buckets)
             self.buckets.append(_bucket(blocks, order, first_output, device))
-        self.order, self._extensions = torch.from_numpy(order).to(device), 0
+        self.order, self._extensions = upload(torch.from_numpy(order), device), 0
 
     def _follows(self, last: "Plan") -> bool:
         return (

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from llm_data.kernels.arrays import Ints
+from llm_data.kernels.devices import upload
 from llm_envs.policies.protocol import Distribution
 from llm_envs.policies.transformers.sequence import NextLogits, Sequence
 
@@ -22,10 +24,10 @@ def sample(step: NextLogits) -> tuple[list[int], list[float]]:
         alike.setdefault(sequence.distribution, []).append(index)
     tokens, log_probs = [0] * len(step.rows), [0.0] * len(step.rows)
     for distribution, members in alike.items():
-        logits, rows = step.logits, torch.tensor([step.rows[i] for i in members], device=step.logits.device)
+        logits, rows = step.logits, np.array([step.rows[i] for i in members], np.int64)
         if len(alike) > 1:
-            used, rows = rows.unique(return_inverse=True)
-            logits = logits[used]
+            used, rows = np.unique(rows, return_inverse=True)
+            logits = logits[upload(torch.from_numpy(used), logits.device)]
         sequences = [step.sequences[i] for i in members]
         for i, token, log_prob in zip(
             members, *_sample_alike(logits, rows, sequences, distribution), strict=True
@@ -35,31 +37,31 @@ def sample(step: NextLogits) -> tuple[list[int], list[float]]:
 
 
 def _sample_alike(
-    logits: torch.Tensor, rows: torch.Tensor, sequences: list[Sequence], distribution: Distribution
+    logits: torch.Tensor, own_rows: Ints, sequences: list[Sequence], distribution: Distribution
 ) -> tuple[list[int], list[float]]:
-    logits = logits.float()
+    logits, rows = logits.float(), upload(torch.from_numpy(own_rows), logits.device)
     if distribution.temperature not in (0, 1):
         logits = logits / distribution.temperature
-    log_probs, streams, kept = logits.log_softmax(-1), [sequence.random for sequence in sequences], None
+    probs, streams, kept = logits.softmax(-1), [sequence.random for sequence in sequences], None
     if distribution.temperature == 0:
         tokens = logits.argmax(-1)[rows]
     elif distribution.top_k or distribution.top_p < 1:
-        kept = _truncate(log_probs.exp(), distribution)
-        tokens = _draw(torch.zeros_like(log_probs).scatter_(1, kept.ids, kept.weights), rows, streams)
+        kept = _truncate(probs, distribution)
+        tokens = _draw(torch.zeros_like(probs).scatter_(1, kept.ids, kept.weights), rows, streams)
     else:
-        tokens = _draw(log_probs.exp(), rows, streams)
-    chosen: list[float] = log_probs[rows, tokens].tolist()
-    if not all(map(math.isfinite, chosen)):
+        tokens = _draw(probs, rows, streams)
+    # One copy, as each waits for the device. Float32 holds any id under 2^24.
+    drawn, chosen = torch.stack([tokens.float(), probs[rows, tokens]]).tolist()
+    if not all(prob > 0 for prob in chosen):
         raise FloatingPointError("The model's logits hold NaN or infinity. Have its weights diverged?")
     if kept is not None and any(sequence.support is not None for sequence in sequences):
-        inside = kept.weights > 0
-        totals = log_probs.gather(1, kept.ids).masked_fill(~inside, -math.inf).logsumexp(-1).tolist()
-        ids, counts = kept.ids.int().numpy(force=True), inside.sum(-1).tolist()
-        for index, (sequence, row) in enumerate(zip(sequences, rows.tolist(), strict=True)):
+        inside = probs.gather(1, kept.ids) * (kept.weights > 0)
+        ids, shares = torch.stack([kept.ids.float(), inside]).numpy(force=True)
+        for index, (sequence, row) in enumerate(zip(sequences, own_rows, strict=True)):
             if sequence.support is not None:
-                sequence.support.append(ids[row, : counts[row]].copy())
-                chosen[index] -= totals[row]
-    return tokens.tolist(), chosen
+                sequence.support.append(ids[row, shares[row] > 0].astype(np.int32))
+                chosen[index] /= float(shares[row].sum(dtype=np.float64))
+    return list(map(int, drawn)), list(map(math.log, chosen))
 
 
 class _Kept(NamedTuple):
@@ -96,7 +98,7 @@ def _draw(weights: torch.Tensor, rows: torch.Tensor, streams: list[np.random.Gen
     times = np.empty((len(streams), 2, size))
     for stream, own in zip(streams, times, strict=True):
         stream.standard_exponential(out=own)
-    speeds = torch.from_numpy((1 / np.maximum(times, 1e-30)).astype(np.float32)).to(weights.device)
+    speeds = upload(torch.from_numpy((1 / np.maximum(times, 1e-30)).astype(np.float32)), weights.device)
     among_blocks, within = speeds.unbind(1)
     block = (blocks.sum(-1).index_select(0, rows) * among_blocks).argmax(-1)
     return (blocks[rows, block] * within).argmax(-1).add_(block, alpha=size)

@@ -4,8 +4,10 @@ import itertools
 from collections import abc
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from llm_data.kernels.devices import upload
 from llm_data.models.recurrent import Step
 from llm_envs.policies.transformers.sequence import Sequence
 
@@ -75,10 +77,11 @@ class RecurrentPass:
         first = len(live.rows)
         for _, alike in itertools.groupby(spans, lambda span: span.bucket):
             members = list(alike)
-            lengths = torch.tensor([span.length for span in members])
-            within = torch.arange(int(lengths.max())).minimum(lengths[:, None] - 1)
-            slots = (first + lengths.cumsum(0) - lengths)[:, None] + within
-            self._buckets.append((members, slots.to(device), lengths.to(device)))
+            lengths = np.array([span.length for span in members], np.int64)
+            within = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
+            slots = (first + lengths.cumsum() - lengths)[:, None] + within
+            on_device = [upload(torch.from_numpy(x), device) for x in (slots, lengths)]
+            self._buckets.append((members, on_device[0], on_device[1]))
             first += int(lengths.sum())
 
     def __call__(self, step: Step, inputs: abc.Sequence[torch.Tensor]) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""Kernels for decoding on x86 Linux. Sampling is right without them, and elsewhere torch does their work."""
