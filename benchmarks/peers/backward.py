@@ -4,6 +4,8 @@
 query heads. Every row has an advantage, so none is left out. Memory is what the call adds to the peak of a
 warm process, which is its activations and whatever it carries. It is given twice: as resident memory, and
 with glibc made to return each freed tensor at once, which leaves out the heap's gaps.
+
+A row in pieces runs forward twice, to save memory. The pass with checkpointed layers does the same work.
 """
 
 import os
@@ -11,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.peers.harness import Remote, Row, race
+from benchmarks.peers.harness import Remote, Row, interleave, race
 from benchmarks.peers.scoring import small_model, words
 from llm_data import Trajectories, backward, policy_loss, score
 
@@ -26,9 +28,17 @@ def run():
     yield race(case, in_pieces(model, group, 5120), {"the micro_batches loop": loop(model, group, 5120)})
 
     case = f"a row of {LONG_ROW:,} tokens, max_tokens=1024"
-    with Remote(long_row, 1024) as ours, Remote(long_row, None) as whole:
-        yield Row(f"{case}: resident memory", "B", added(ours), "one pass", added(whole))
-        yield race(case, ours, {"one pass": whole}, rounds=1)
+    with (
+        Remote(long_row, 1024) as ours,
+        Remote(long_row, None) as whole,
+        Remote(long_row, None, True) as again,
+    ):
+        peers, memory = {"one pass": whole, "one pass, checkpointed": again}, added(ours)
+        for name, peer in peers.items():
+            yield Row(f"{case}: resident memory", "B", memory, name, added(peer))
+        times = interleave({"ours": ours, **peers}, rounds=1)
+        for name in peers:
+            yield Row(case, "s", times["ours"], name, times[name])
     with (
         mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"),
         Remote(long_row, 1024) as ours,
@@ -67,9 +77,11 @@ def loop(model, batch, max_tokens):
     return work
 
 
-def long_row(max_tokens):
+def long_row(max_tokens, checkpointed=False):
     torch.manual_seed(0)
     model = small_model(2048)
+    if checkpointed:
+        model.gradient_checkpointing_enable()
     batch = rollouts([words(LONG_ROW)], 1)
     in_pieces(model, rollouts([words(24)], 1), 8)()  # loads the kernels
     return in_pieces(model, batch, max_tokens) if max_tokens else loop(model, batch, LONG_ROW)

@@ -6,7 +6,9 @@ is given each prompt 8 times. Each side runs alone in a new process, with one st
 
 The divergence is the reverse KL and its gradient for 4,096 tokens x 151,936 words at width 64. Its memory is
 what it adds to the peak of a process. Full logits of that size do not fit in a small machine, so they are
-measured on a quarter of the tokens, and multiplied by 4. The kept sets have 20 ids a token.
+measured on a quarter of the tokens, and multiplied by 4. They run four matrix products to our six, as we
+compute most logits again in backward, so a wide head narrows or reverses the lead in time. The kept sets have
+20 ids a token.
 """
 
 import torch

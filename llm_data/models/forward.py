@@ -20,6 +20,7 @@ from llm_data.models import rotary
 from llm_data.models.mixing import Mixer, mixing
 from llm_data.models.parts import ModelParts
 from llm_data.models.routes import Routing
+from llm_data.models.shortcuts import Shortcuts
 from llm_data.models.swapping import in_eval_mode, swapped
 from llm_data.models.tower import ImageInputs, showing
 
@@ -49,6 +50,7 @@ class Inputs:
     """The routers whose logits are wanted, each with the place of those among its outputs."""
     routing: Routing | None = None
     """Records the experts that are chosen, or forces them."""
+    shortcuts: Shortcuts | None = None
 
 
 class Outputs(NamedTuple):
@@ -148,6 +150,8 @@ class _Swaps:
                     stack.enter_context(swapped(module, "forward", rotate))
             if inputs.routing is not None:
                 stack.enter_context(inputs.routing.applied())
+            if inputs.shortcuts is not None:
+                stack.enter_context(inputs.shortcuts.applied(lambda: self.in_checkpoint))
             for router, index in inputs.routers.items():
                 route = functools.partial(self._route, router.forward, index)
                 stack.enter_context(swapped(router, "forward", route))

@@ -22,6 +22,7 @@ from llm_data.models.mixing import StandInMask
 from llm_data.models.parts import ModelParts, unwrap
 from llm_data.models.routers import Routers, find_routers
 from llm_data.models.routes import RouteSites, find_route_sites
+from llm_data.models.shortcuts import Shortcuts, finding_tail
 from llm_data.models.swapping import evaluating, swapped
 from llm_data.models.trial import CLEAN, DEPTHS, POISONED, ROWS, TrialMixer
 from llm_data.precision import matmul_dtype
@@ -50,6 +51,8 @@ class Capabilities:
     """Whether each of those steps gives the same by ``Step.advance``."""
     carries: bool = False
     """Whether a pass can go on from an earlier one's keys and states, which needs each layer to run once."""
+    tail: tuple[str, ...] = ()
+    """The names of the modules that a tree needs only at the slots that the head reads."""
     max_positions: int | None = None
     """How many positions it has, if it looks them up in a table."""
 
@@ -115,6 +118,7 @@ def _probe(parts: ModelParts) -> Capabilities:
         return Capabilities(vocab_size=vocab_size, eps=trial.eps, tree_obstacle=reason, head_obstacle=reason)
     cache_obstacle = trial.cache_obstacle()
     tree_obstacle = cache_obstacle or obstacle_to(parts, trial.check_tree)
+    sound_tail = not tree_obstacle and trial.tail and not obstacle_to(parts, trial.check_tail)
     head_obstacle = obstacle_to(parts, trial.fit_logit_transform)
     return Capabilities(
         vocab_size=vocab_size,
@@ -126,6 +130,7 @@ def _probe(parts: ModelParts) -> Capabilities:
         recurrent=trial.mixer.recurred,
         advances=trial.mixer.recurred and trial.mixer.advance_error <= max(1e-3, 8 * trial.eps),
         carries=tree_obstacle is None and len(set(trial.mixer.sites)) == len(trial.mixer.sites),
+        tail=tuple(trial.tail) if sound_tail else (),
         max_positions=learned_positions(parts, vocab_size),
     )
 
@@ -172,6 +177,7 @@ class _Trial:
         self.rows = self.ids[torch.tensor(ROWS)]
         self.adapters = getattr(parts.model, "peft_config", {}).values()
         self.head_outputs: list[Tensor] = []
+        self.tail: list[str] = []
         self.logit_transform: LogitTransform | None = None
         with ExitStack() as stack:
             if isinstance(parts.head, nn.Module):
@@ -209,13 +215,28 @@ class _Trial:
         """A NaN in one branch shows any path between tokens but the mixer, however faint its weights."""
         if any(x.is_prompt_learning for x in self.adapters):  # it may be switched off during the trial
             raise NotImplementedError("its adapter adds tokens to the input")
-        inputs = Inputs(self.ids[None], position_ids=torch.tensor([DEPTHS]), mixer=self.mixer)
-        with self.parts.core.get_input_embeddings().register_forward_hook(_poison), _CountsSlots() as counter:
-            logits = forward(self.parts, inputs).values[CLEAN]
+        with (
+            self.parts.core.get_input_embeddings().register_forward_hook(_poison),
+            finding_tail(self.parts, self.mixer.sites, len(DEPTHS)) as self.tail,
+            _CountsSlots() as counter,
+        ):
+            logits = forward(self.parts, self._on_tree(self.mixer)).values[CLEAN]
         if logits.isnan().any():
             raise NotImplementedError("its tokens also meet outside attention and the known recurrent layers")
         if counter.seen:
             raise NotImplementedError("it counts positions by itself")
+        self._require_own(logits)
+
+    def check_tail(self) -> None:
+        shortcuts = Shortcuts(
+            [self.parts.core.get_submodule(name) for name in self.tail], torch.tensor(CLEAN)
+        )
+        self._require_own(forward(self.parts, self._on_tree(TrialMixer(), shortcuts)).values[CLEAN])
+
+    def _on_tree(self, mixer: TrialMixer, shortcuts: Shortcuts | None = None) -> Inputs:
+        return Inputs(self.ids[None], position_ids=torch.tensor([DEPTHS]), mixer=mixer, shortcuts=shortcuts)
+
+    def _require_own(self, logits: Tensor) -> None:
         if differ(logits, self.logits[: len(CLEAN)], max(2e-3, 8 * self.eps)):
             raise NotImplementedError("its logits on a tree differ from its own")
 

@@ -16,6 +16,7 @@ from llm_data.models.forward import Inputs, Outputs, depending_on, forward
 from llm_data.models.parts import ModelParts
 from llm_data.models.probe import routers_of
 from llm_data.models.routers import RouterLoad, Routers
+from llm_data.models.shortcuts import Shortcuts
 from llm_data.record.prefixes import prefix_keys
 from llm_data.record.trajectories import Trajectories
 from llm_data.scoring.carry import Carry
@@ -192,6 +193,9 @@ class Passes:
             chosen = states.index_select(0, upload(sources, states.device))
             return read(ModelHead(self.parts, self.capabilities, own, inputs.dropout), chosen)
 
+        if not self.wanted.hidden and self.routers is None:
+            tail = () if inputs.mixer is None or inputs.routing else self.capabilities.tail
+            inputs = replace(inputs, shortcuts=Shortcuts.of(self.parts, tail, sources, inputs.ids.numel()))
         if self.capabilities.logit_transform is not None:
             return forward(self.parts, inputs, head)
         outputs = forward(self.parts, inputs)

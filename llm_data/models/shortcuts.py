@@ -1,0 +1,117 @@
+"""Work that a pass can leave out when all that it gives comes through the head.
+
+A model's *tail* is the modules that run after its tokens last meet, such as the last layer's MLP. They are
+needed only at the slots that the head reads, which in a long prompt or an agent's episode are few.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from llm_data.kernels.devices import upload
+from llm_data.models.parts import ModelParts
+from llm_data.models.swapping import swapped
+
+# With fewer unread slots, or a smaller embedding, a shortcut costs about what it saves.
+_LEAST_UNREAD, _LEAST_UNREAD_SHARE, _LEAST_EMBEDDING = 256, 1 / 8, 2**22
+
+
+@dataclass(frozen=True, slots=True)
+class Shortcuts:
+    """Those that one pass takes."""
+
+    tail: Sequence[nn.Module] = ()
+    read: Tensor | None = None
+    """The slots at which the tail runs, each once. It gives 0 at the others."""
+    embedding: nn.Module | None = None
+    """One that is tied to the head. Its gradient goes, sparse, into the head's, with no table of zeros."""
+
+    @classmethod
+    def of(cls, parts: ModelParts, tail: Sequence[str], read: Tensor, slots: int) -> "Shortcuts | None":
+        """For a pass whose head reads these of its slots. A compiled model would compile again for each."""
+        if parts.core is None or any(
+            m._compiled_call_impl or "_orig_mod" in m._modules for m in parts.modules
+        ):
+            return None
+        embedding, weight = parts.core.get_input_embeddings(), getattr(parts.head, "weight", None)
+        tied = isinstance(embedding, nn.Embedding) and embedding.weight is weight and not parts.sharded
+        if not (tied and embedding.weight.is_cpu and embedding.weight.numel() >= _LEAST_EMBEDDING):
+            embedding = None
+        most = slots - max(_LEAST_UNREAD, slots * _LEAST_UNREAD_SHARE)
+        if most > 0 and 0 < len(read := read.unique()) <= most:
+            return cls([parts.core.get_submodule(name) for name in tail], read, embedding)
+        return None if embedding is None else cls(embedding=embedding)
+
+    @contextmanager
+    def applied(self, recomputed_alike: Callable[[], bool]) -> Iterator[None]:
+        """``recomputed_alike`` says whether a module is now inside a checkpoint that applies this again."""
+        with ExitStack() as stack:
+            if self.embedding is not None:
+                stack.enter_context(swapped(self.embedding, "sparse", True))
+            for module in self.tail:
+                forward = functools.partial(self._where_read, module.forward, recomputed_alike)
+                stack.enter_context(swapped(module, "forward", forward))
+            yield
+
+    def _where_read(
+        self, own: Callable[[Tensor], Tensor], recomputed_alike: Callable[[], bool], x: Tensor
+    ) -> Tensor:
+        if self.read is None or torch.compiler.is_compiling() or not (recomputed_alike() or _saves_plainly()):
+            return own(x)
+        read = upload(self.read, x.device)
+        output = own(x.index_select(1, read))
+        whole = output.new_zeros(1, x.shape[1], output.shape[2])
+        return whole.index_copy_(1, upload(read, output.device), output)
+
+
+def _saves_plainly() -> bool:
+    """False inside a checkpoint that is not reentrant, which insists that backward see the same shapes."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return True
+    except RuntimeError:
+        return False
+
+
+@contextmanager
+def finding_tail(parts: ModelParts, sites: Sized, slots: int) -> Iterator[list[str]]:
+    """Watch a pass whose mixer adds to ``sites``. After it, the list has the tail's outermost modules."""
+    calls: defaultdict[str, list[int]] = defaultdict(list)
+    widths: dict[str, int] = {}
+
+    def by_slot(x: Any) -> bool:
+        return isinstance(x, Tensor) and x.shape[:-1] == (1, slots)
+
+    def enter(name: str, *_: Any) -> None:
+        calls[name].append(len(sites))
+
+    def leave(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if len(args) == 1 and not kwargs and by_slot(args[0]) and by_slot(output):
+            widths[name] = output.shape[-1]
+
+    tail: list[str] = []
+    with ExitStack() as stack:
+        for name, module in parts.core.named_modules():
+            if _dense(module, parts.head):
+                stack.enter_context(module.register_forward_pre_hook(functools.partial(enter, name)))
+                stack.enter_context(
+                    module.register_forward_hook(functools.partial(leave, name), with_kwargs=True)
+                )
+        yield tail
+    width = getattr(parts.core.config.get_text_config(), "hidden_size", None)
+    found = [name for name in widths if calls[name] == [len(sites)] and widths[name] == width]
+    tail += [name for name in found if not any(name.startswith(f"{outer}.") for outer in found)]
+
+
+def _dense(module: nn.Module, head: nn.Module) -> bool:
+    """Experts are left alone: one that got no token would get no gradient, which DDP and FSDP2 wait for."""
+    inside = list(module.modules())
+    if head in inside or any(isinstance(m, nn.ModuleList) for m in inside):
+        return False
+    return max((p.ndim for p in module.parameters()), default=0) == 2
