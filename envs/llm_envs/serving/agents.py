@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from llm_envs.environments.protocol import Prompt
 from llm_envs.serving.processes import MARK, Processes, command_environ
-from llm_envs.serving.shared_keys import watch_connections
+from llm_envs.serving.shared_keys import watch_requests
 from llm_envs.threads.calling import call
 from llm_envs.threads.loop import start_loop
 
@@ -82,7 +82,7 @@ class RunningAgent:
     async def _call(self, agent: Callable[..., Any], prompt: Prompt, endpoint: Endpoint) -> Any:
         self._ended = Future()
         if not self._runs_alone:
-            watch_connections(endpoint.base_url, endpoint.api_key)
+            watch_requests(endpoint.api_key)
         try:
             return await call(agent, prompt, endpoint)
         except (SystemExit, KeyboardInterrupt) as error:

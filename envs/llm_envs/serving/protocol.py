@@ -53,7 +53,6 @@ class ChatRequest:
         prefill: whether a last assistant message is continued even if it is an earlier reply.
         history: the messages to keep, with the reply, for a later ``previous_response_id``.
         is_retry: whether the client says that it has sent this request before.
-        sender_key: the key of the episode whose agent sent it, where that is known.
     """
 
     messages: list[Message]
@@ -69,7 +68,6 @@ class ChatRequest:
     prefill: bool = False
     history: list[Message] | None = None
     is_retry: bool = False
-    sender_key: str | None = None
 
 
 class Call(NamedTuple):

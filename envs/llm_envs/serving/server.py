@@ -16,7 +16,6 @@ from llm_envs.serving.apis.chat_completions import ChatCompletions
 from llm_envs.serving.apis.fields import Event, Json, invalid, typed
 from llm_envs.serving.apis.responses import Responses
 from llm_envs.serving.protocol import Account, Cause, Exchange, Refusal
-from llm_envs.serving.shared_keys import sender_key
 
 MOST_BYTES = 32 * 2**20
 MOST_REQUESTS = 256
@@ -37,8 +36,6 @@ class Server:
         self.accounts: dict[str, Account] = {}
         self._under_way: Counter[str] = Counter()
         self._rate_limited: weakref.WeakKeyDictionary[Account, int] = weakref.WeakKeyDictionary()
-        self._senders: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        """For a connection that a function agent opened, by its task, that agent's own key."""
         handlers: dict[tuple[str, str], _Handler] = {
             ("POST", "/v1/chat/completions"): partial(self._reply, ChatCompletions),
             ("POST", "/v1/responses"): partial(self._reply, Responses),
@@ -51,7 +48,6 @@ class Server:
         app = web.Application(client_max_size=MOST_BYTES)
         for (method, path), handler in handlers.items():
             app.router.add_route(method, path, partial(self._handle, handler))
-        app.on_response_prepare.append(self._close_if_watched)
         # When a client hangs up, its handler is cancelled, and with it the sampling.
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1.0)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -66,8 +62,6 @@ class Server:
         await self._runner.cleanup()
 
     async def _handle(self, handler: _Handler, request: Any) -> Any:
-        if request.transport and (key := sender_key(request.transport.get_extra_info("peername"))):
-            self._senders[request.task] = key
         try:
             with self._admitted(request) as account:
                 return await handler(request, account)
@@ -79,21 +73,13 @@ class Server:
         headers = {"retry-after": "1"} if status == 429 else {"x-should-retry": "false"}
         return self._web.json_response(_vendor(request).error(refusal), status=status, headers=headers)
 
-    async def _close_if_watched(self, request: Any, response: Any) -> None:
-        """The sender of a second request on the same connection would be unknown."""
-        if request.task in self._senders:
-            response.force_close()
-            response.headers["connection"] = "close"
-
     @contextlib.contextmanager
     def _admitted(self, request: Any) -> Iterator[Account]:
         """The key is checked before any of the body is read."""
         bearer = request.headers.get("authorization", "").partition(" ")[2]
         key = bearer if bearer in self.accounts else request.headers.get("x-api-key")
         if key not in self.accounts:
-            raise Refusal(
-                Cause.KEY, "The API key is wrong, or its episode has ended. Each has a key of its own."
-            )
+            raise Refusal(Cause.KEY, "The API key is wrong, or its episode has ended. Each has its own key.")
         if self._under_way[key] >= MOST_REQUESTS:
             if request.headers.get(_RETRIES) == "0":
                 self._rate_limited[self.accounts[key]] = self._rate_limited.get(self.accounts[key], 0) + 1
@@ -123,7 +109,6 @@ class Server:
 
     async def _reply(self, kind: type[_Api], request: Any, account: Account) -> Any:
         api = await self._read(kind, request, account)
-        api.request.sender_key = self._senders.get(request.task)
         api.request.is_retry = request.headers.get(_RETRIES, "0") != "0"
         if api.request.is_retry and self._rate_limited.get(account):
             # Its first attempt got a 429, so no reply was lost and none is to be replaced.

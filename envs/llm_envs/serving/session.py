@@ -45,7 +45,7 @@ class Session:
         """For how long every reply has been lost: the time from the first such loss to the latest."""
         self.stopped: asyncio.Future[Finish | Exception] = asyncio.get_running_loop().create_future()
         """The limit that ended the episode, or the policy's error."""
-        self.check: Callable[[ChatRequest], None] = lambda request: None
+        self.check: Callable[[], None] = lambda: None
         """Called on each request. A ``RuntimeError`` from it stops the run."""
         self.is_full = False
         """Whether the latest request was too long for the context."""
@@ -59,7 +59,7 @@ class Session:
     def accept(self, request: ChatRequest) -> "_Exchange":
         self._check_open()
         try:
-            self.check(request)
+            self.check()
         except RuntimeError as error:
             raise self._fail(error) from None
         self.is_full = False

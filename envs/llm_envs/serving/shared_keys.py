@@ -1,8 +1,8 @@
 """Noticing an agent that sends another episode's key, as it does through a client that episodes share.
 
-The key decides which episode a reply is recorded under, and nothing else in a request names its sender. So
-an audit hook notes which agent's context opens each connection to the endpoint, whatever its HTTP library.
-The server closes such a connection after one request, because episodes may rightly share a connection pool.
+The key decides which episode a reply is recorded under, and nothing else in a request names its sender. Only
+the sending code's context does. So ``socket.socket``'s methods for sending are wrapped, which covers any HTTP
+library written in Python. They change nothing, and read only the headers of requests that an agent sends.
 
 Where key and sender disagree, the run stops. The sender is no proof of the right episode, since a worker task
 that serves all episodes keeps the context of the one that started it.
@@ -11,47 +11,29 @@ that serves all episodes keeps the context of the one that started it.
 import contextvars
 import functools
 import os
+import re
 import socket
-import sys
-import weakref
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any
-from urllib.parse import urlsplit
 
-from llm_envs.serving.protocol import ChatRequest
+_HEADERS = re.compile(rb"POST \S*/v1/.*?\r\n\r\n", re.DOTALL)
+_KEY = re.compile(r"sk-[0-9a-f]{48}")
 
-_agent: contextvars.ContextVar[tuple[int | None, str]] = contextvars.ContextVar("agent")
-"""The endpoint's port and the episode's key, for the agent whose code is running."""
-_connections: "dict[weakref.ref[socket.socket], str]" = {}
-"""Those whose request has not yet arrived, oldest first, each with the key of the agent that opened it."""
+_own_key: contextvars.ContextVar[str | None] = contextvars.ContextVar("own_key", default=None)
+_sent_by_others: set[str] = set()
 
 
-def watch_connections(url: str, key: str) -> None:
-    """Attribute to ``key`` the connections to ``url`` that the current context opens from now on."""
-    _install_hook()
-    _agent.set((urlsplit(url).port, key))
+def watch_requests(key: str) -> None:
+    """From now on, the current context is to send ``key`` and no other episode's."""
+    _wrap_sockets()
+    _own_key.set(key)
 
 
-def sender_key(peer: tuple[Any, ...] | None) -> str | None:
-    """The key of the agent that connected from the address ``peer``, or None if that is unknown."""
-    for reference in list(_connections):  # Other threads add to it.
-        connection = reference()
-        try:
-            address = connection and connection.getsockname()
-        except OSError:  # It has been closed.
-            address = None
-        if address is None:
-            del _connections[reference]
-        elif address == peer:
-            return _connections.pop(reference)
-    return None
-
-
-def check_key(key: str, live_keys: Sized, request: ChatRequest) -> None:
+def check_key(key: str, live_keys: Sized) -> None:
     """Raise if a request that came with ``key`` may be from another episode's agent."""
     if len(live_keys) > 1 and key in map(os.environ.get, ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")):
         cause = "An agent has put its key in os.environ, which episodes share"
-    elif request.sender_key not in (None, key):
+    elif key in _sent_by_others:
         cause = "An agent sent another episode's key, probably through a global client or setting"
     else:
         return
@@ -62,12 +44,20 @@ def check_key(key: str, live_keys: Sized, request: ChatRequest) -> None:
 
 
 @functools.cache
-def _install_hook() -> None:
-    sys.addaudithook(_note_connection)
+def _wrap_sockets() -> None:
+    """An audit hook would see only new connections, and would slow every ``id`` call in the process."""
+    for name in ("send", "sendall", "sendmsg"):
+        if hasattr(socket.socket, name):
+            setattr(socket.socket, name, _watched(getattr(socket.socket, name), name == "sendmsg"))
 
 
-def _note_connection(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "socket.connect" and (agent := _agent.get(None)):
-        (connection, address), (port, key) = arguments, agent
-        if isinstance(connection, socket.socket) and address[1:2] == (port,):
-            _connections[weakref.ref(connection)] = key
+def _watched(send: Callable[..., Any], takes_buffers: bool) -> Callable[..., Any]:
+    @functools.wraps(send)
+    def watched(connection: socket.socket, data: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (own := _own_key.get()) is not None:
+            data = list(data) if takes_buffers else data
+            if headers := _HEADERS.match(next(iter(data), b"") if takes_buffers else data):
+                _sent_by_others.update(set(_KEY.findall(str(headers[0], "latin-1"))) - {own})
+        return send(connection, data, *args, **kwargs)
+
+    return watched

@@ -1,12 +1,15 @@
 """A client that episodes share must never record one's replies under another."""
 
 import asyncio
+import contextvars
+import socket
 import threading
 
 import pytest
 
 from llm_envs import AgentEnv, evaluate
 from llm_envs.serving import shared_keys
+from llm_envs.serving.agents import Endpoint
 from tests.llm_envs.serving.clients import Watched, anthropic_client, async_client, openai_client, say
 
 SENDERS = {
@@ -24,7 +27,7 @@ SENDERS = {
 def test_a_global_client_stops_the_run(library, winner, qwen):
     def agent(prompt, endpoint):
         clients.append(client := make(endpoint))
-        send(client, prompt.messages)  # so that the client has had a connection that it could reuse
+        send(client, prompt.messages)  # so that it has a connection to reuse
         both.wait()
         send(clients[winner], prompt.messages)
         both.wait()
@@ -67,4 +70,19 @@ def test_episodes_may_share_a_pool_of_connections(stream, qwen):
     batch = evaluate(AgentEnv(list("abcd"), agent), policy, group_size=2)
     assert [len(episode) for episode in batch.episodes()] == [3] * 8 and len(policy.sampled) == 24
     assert all(len(group.rows.prompt_id.unique()) == 1 for group in batch.groups())
-    assert shared_keys.sender_key(None) is None and not shared_keys._connections
+
+
+@pytest.mark.parametrize("method", ["send", "sendall", "sendmsg"])
+def test_each_way_of_sending_is_watched_and_sends_the_same_bytes(method):
+    def send(key):
+        shared_keys.watch_requests(own)
+        data = f"POST /v1/messages HTTP/1.1\r\nx-api-key: {key}\r\n\r\n{quoted}".encode()
+        getattr(left, method)(iter([memoryview(data)]) if method == "sendmsg" else bytearray(data))
+        assert right.recv(1000) == data
+
+    own, other, quoted = (Endpoint("", "m").api_key for _ in range(3))
+    left, right = socket.socketpair()
+    with left, right:
+        for key in (own, other):
+            contextvars.copy_context().run(send, key)
+    assert shared_keys._sent_by_others & {own, other, quoted} == {other}
