@@ -41,13 +41,14 @@ class Escaper:
     """Keeps the text of some tokens from being read as those tokens."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
+        self.tokens = frozenset(tokens)
         rests: dict[str, list[str]] = {}
-        for token in sorted(set(tokens)):
+        for token in sorted(self.tokens):
             if len(token) > 1 and not token.isspace():
                 rests.setdefault(token[0], []).append(re.escape(token[1:]))
         # Only the first character is consumed, so a token that starts inside another is caught too.
         options = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
-        self._escape = functools.partial(re.compile("|".join(options) or "(?!)").sub, _with_break)
+        self._escape = functools.partial(re.compile("|".join(options) or "(?!)").sub, lambda m: m[0] + BREAK)
 
     def __call__(self, value: Any) -> Any:
         """Escape a string, or every string in a JSON value."""
@@ -57,10 +58,6 @@ class Escaper:
         if isinstance(value, dict):  # strings are most of the items, and skip the recursion
             return {escape(k): escape(v) if type(v) is str else self(v) for k, v in value.items()}
         return [self(item) for item in value] if isinstance(value, list) else value
-
-
-def _with_break(match: re.Match[str]) -> str:
-    return match[0] + BREAK
 
 
 def unescape(text: str) -> str:
@@ -81,6 +78,10 @@ class Codec:
         self.added: dict[int, str] = {index: token.content for index, token in tokens.items()}
         self.special: dict[int, str] = {index: self.added[index] for index in tokens if tokens[index].special}
         self.escape = Escaper(self.special.values())
+        # A SentencePiece decoder would turn the low block in such a tag into a space.
+        self._tags = {
+            i for i, token in self.added.items() if token.startswith(("<", "[")) and "\u2581" in token
+        }
         self._anchors = [(anchor, ids) for anchor in _ANCHORS if (ids := self._backend.encode(anchor).ids)]
         self._head: list[int] = self._anchors[0][1] if self._anchors else []
         self._head_text: str = self._backend.decode(self._head, skip_special_tokens=False)
@@ -117,12 +118,12 @@ class Codec:
     def decode(self, ids: Sequence[int]) -> str:
         """The text of ids in the middle of a row. Special tokens spelled out in plain ones come escaped."""
         text = self._decode(ids)
-        if self.escape(text) == text:
+        if self.escape(text) == text and not (self._tags and self._tags.intersection(ids)):
             return text
         parts, start = [], 0
         for index, token in enumerate(ids):
-            if token in self.special:
-                parts += [self.escape(self._decode(ids[start:index])), self.special[token]]
+            if token in self.special or token in self._tags:
+                parts += [self.escape(self._decode(ids[start:index])), self.added[token]]
                 start = index + 1
         return "".join(parts) + str(self.escape(self._decode(ids[start:])))
 

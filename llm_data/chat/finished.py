@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from llm_data.chat.codec import Encoded
 from llm_data.chat.images import Fetch, image_urls
+from llm_data.chat.message_markup import writes_schemas
 from llm_data.chat.messages import Schema, copy_messages, tool_schemas
 from llm_data.chat.placing import ShownImage, find_images, shown_images
 from llm_data.chat.rows import EpisodeRows, join_episodes, new_id
@@ -95,13 +96,15 @@ def _drafts(
             if bool(schemas) not in templates:
                 templates[bool(schemas)] = template_for(tokenizer, schemas, options)
             template = templates[bool(schemas)]
-            variables = template.variables(schemas)
+            variables, info = template.variables(schemas), chat.info
+            if schemas and not writes_schemas(template):  # then an export cannot read them from the ids
+                info = {"tools": schemas} | info
             for messages, reward in sides:
                 prepared = [template.prepare(message, at, fetch) for at, message in enumerate(messages)]
                 rows = chat_rows(template, prepared, variables)
                 fields = group | {"episode_id": new_id(), "reward": reward}
                 images = shown_images(prepared) if template.processor else []
-                yield _Draft(rows, images, template, fields, chat.info or None)
+                yield _Draft(rows, images, template, fields, info or None)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{chat.place or f'Chat {number}'}: {error}") from error
 

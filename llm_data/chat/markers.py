@@ -43,6 +43,9 @@ class ReplyMarkers(NamedTuple):
     reasoning_header: str
     """What it must write before its reasoning, unless that is one of the usual tags."""
     reasoning_closer: str
+    remark_header: str
+    """What it must write before text that goes with its calls."""
+    remark_closer: str
 
     @property
     def last_closers(self) -> list[str]:
@@ -67,6 +70,11 @@ class ReplyMarkers(NamedTuple):
             return reasoning, text.partition(self.answer_header)[2], True
         return reasoning, text, not self.answer_header
 
+    def remark(self, text: str) -> str:
+        """The text that goes with a reply's calls, without the markup around them."""
+        parts = text.split(self.remark_header)[1:] if self.remark_header else ()
+        return "".join(part.partition(self.remark_closer)[0] for part in parts)
+
 
 def find_markers(
     probe: Callable[..., str], prompt: str, call: Message, tokens: Collection[str]
@@ -81,6 +89,10 @@ def find_markers(
     def header(text: str) -> str:
         own = text[len(prompt) :].strip() if text.startswith(prompt) else ""
         return "" if REASONING_TAG.search(own) or not _TAG.search(own) else own
+
+    def around(text: str) -> tuple[str, str]:
+        before, found, after = text.partition(MARK)
+        return (header(before), marker(after)) if found and header(before) and marker(after) else ("", "")
 
     prompt = before_tags(prompt)
     head, _, tail = probe(ASK, REPLY).partition(MARK)
@@ -101,9 +113,9 @@ def find_markers(
     reasoned = probe(ASK, REASONED)
     if MARK not in reasoned:
         reasoned = probe(ASK, REASONED | calling({"key": "value"}))
-    before, found, after = reasoned.partition(MARK)
-    reasoning = (header(before), marker(after)) if found and header(before) and marker(after) else ("", "")
-    return ReplyMarkers(closer, call_closer, marker(between), before_tool, header(head), *reasoning)
+    remarked = probe(ASK, calling({"key": "value"}) | REPLY)
+    parts = header(head), *around(reasoned), *around(remarked)
+    return ReplyMarkers(closer, call_closer, marker(between), before_tool, *parts)
 
 
 def last_tag(closer: str) -> str:

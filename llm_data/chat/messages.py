@@ -155,9 +155,7 @@ def copy_messages(messages: Iterable[Mapping[str, Any]], *, from_record: bool = 
             copies.append(given.copy() if text.isascii() else given | {"content": valid_text(text)})
             continue
         place = f"message {index + 1}" if from_record else f"Message {index}"
-        if not isinstance(given, (dict, Mapping)) or not isinstance(
-            given.get("role") or given.get("from"), str
-        ):
+        if not isinstance(given, Mapping) or not isinstance(given.get("role") or given.get("from"), str):
             raise TypeError(f"{place} must be a dict with a 'role' and 'content', got {given!r:.80}")
         try:
             _append(copies, given, from_record)

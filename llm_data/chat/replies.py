@@ -111,8 +111,8 @@ class ReplyReader:
             return read_reply(text, tools)
         reasoning, rest, is_answer = self.template.markers.unwrap(text)
         message = read_reply(rest, tools)
-        if "tool_calls" in message and not is_answer:  # what is left is the markup around the calls
-            message["content"] = ""
+        if "tool_calls" in message and not is_answer:
+            message["content"] = self.template.markers.remark(message["content"])
         return message | {"reasoning_content": reasoning.strip()} if reasoning else message
 
     def _prepare_parsed(self, parsed: Message) -> Message:

@@ -98,11 +98,8 @@ def patched_columns(patches: Sequence[Patch], tokens: int) -> Columns:
 
 
 def _typed(key: str, values: Any) -> Tensor:
-    return (
-        (coerce(values, COLUMNS[key].dtype, key) if key in COLUMNS else torch.as_tensor(values))
-        .detach()
-        .cpu()
-    )
+    typed = coerce(values, COLUMNS[key].dtype, key) if key in COLUMNS else torch.as_tensor(values)
+    return typed.detach().cpu()
 
 
 def _absent(key: str, values: Tensor) -> float:

@@ -277,15 +277,13 @@ class Template:
     @functools.cached_property
     def _escape_tool_text(self) -> Escaper:
         """For schemas, calls and results, which must not close the tags around them, special or not."""
-        tags = [t for t in self.codec.added.values() if t.startswith(("<", "[")) and t in self._source]
-        return Escaper([*self.codec.special.values(), *self._turn_tags, *self._image_tokens, *tags])
+        tags = {t for t in self.codec.added.values() if t.startswith(("<", "[")) and t in self._source}
+        return Escaper(self._escape_text.tokens | tags)
 
     @functools.cached_property
     def _escape_reply(self) -> Escaper:
         """For an assistant's content, which may hold its reasoning and calls as the model writes them."""
-        return Escaper(
-            {*self.codec.special.values(), *self._turn_tags, *self._image_tokens} - self.reply_tags
-        )
+        return Escaper(self._escape_text.tokens - self.reply_tags)
 
     @functools.cached_property
     def _escaped_options(self) -> dict[str, Any]:

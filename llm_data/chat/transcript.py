@@ -65,9 +65,8 @@ class Transcript:
         self._template = template_for(tokenizer, schemas, template_options)
         self._prompter = Prompter(self._template, self._template.variables(schemas), append_only)
         self._fetch, stops = fetch, frozenset(map(int, stop_ids))
-        self._reader = ReplyReader(
-            self._template, parser or parser_for(tokenizer_of(tokenizer)), schemas, stops
-        )
+        parser = parser or parser_for(tokenizer_of(tokenizer))
+        self._reader = ReplyReader(self._template, parser, schemas, stops)
         self._episode_id, self._parent_id, self.group_id = new_id(), -1, new_id()
         # All of the state is immutable, so a branch shares it.
         self._messages: tuple[Message, ...] = ()
@@ -76,7 +75,7 @@ class Transcript:
         self._inherited = 0  # how many of the turns belong to an ancestor, which trains them
         self._prompt: RenderedPrompt | None = None
         self.add_messages(messages)
-        if schemas and not self._template.shows_tools and not _names_all(self._messages, schemas):
+        if schemas and not self._template.shows_tools and not names_all(self._messages, schemas):
             problem = "never shows the model its tools. Describe them in the system message."
             warnings.warn(str(self._template.error(problem)), stacklevel=2)
 
@@ -155,10 +154,10 @@ class Transcript:
         message, prepared = self._reader.read(prompt.opened, content, len(history))
         if finish is None:
             finish = Finish.STOP if stop or ids[-1] in self._reader.stop_ids else Finish.LENGTH
-        reply = Piece(
-            text + stop, ids, len(history), Role.ASSISTANT, SampledTokens(log_probs, version, finish)
+        sample = SampledTokens(log_probs, version, finish)
+        turn = Turn(
+            prompt, Piece(text + stop, ids, len(history), Role.ASSISTANT, sample), stop, self._messages
         )
-        turn = Turn(prompt, reply, stop, self._messages)
         if columns or prompt_columns or (self._turns and self._turns[-1].patches):
             turn = self._with_columns(turn, len(given), columns or {}, prompt_columns or {})
         self._turns = (*self._turns, turn)
@@ -280,7 +279,7 @@ def episode_rows(transcript: Transcript, turn_rewards: Sequence[float | None] = 
     return episode
 
 
-def _names_all(messages: Sequence[Message], tools: list[Schema]) -> bool:
+def names_all(messages: Sequence[Message], tools: list[Schema]) -> bool:
     """Whether the messages mention every tool, as they do if they describe the tools themselves."""
-    text = " ".join(map(text_of, messages))
+    text = " ".join(text_of(message) for message in messages if message["role"] != "tool")
     return all(tool.get("function", tool).get("name", "") in text for tool in tools)

@@ -109,10 +109,8 @@ def _is_digest(key: str) -> bool:
 def _is_bytes(key: str) -> bool:
     """Whether this column is the content of files."""
     parent = AXES[axis_of(key)].parent
-    return bool(parent and AXES[parent].named_by) and (COLUMNS[key].dtype, COLUMNS[key].shape) == (
-        torch.uint8,
-        (),
-    )
+    is_file = bool(parent and AXES[parent].named_by)
+    return is_file and COLUMNS[key].dtype == torch.uint8 and COLUMNS[key].shape == ()
 
 
 def _by_row(pa: Any, columns: Columns, key: str, values: Tensor) -> Any:

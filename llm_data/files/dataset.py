@@ -14,7 +14,7 @@ from llm_data.extras import require
 from llm_data.files.arrow import from_arrow
 from llm_data.files.tables import naming, open_table
 from llm_data.kernels.ragged import offsets_of
-from llm_data.models.images import padded_inputs
+from llm_data.models.padded_images import padded_inputs
 from llm_data.record.grouping import rejected_rows
 from llm_data.record.images import row_images
 from llm_data.record.padded import spread

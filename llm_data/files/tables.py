@@ -228,11 +228,8 @@ def _groups_and_pieces(path: Path, rows: int) -> tuple[NDArray[Any], Iterator[An
     """Each row's group, which is known before any token is read, and the rows as record batches."""
     if _is_parquet(path):
         file = parquet_file(path)
-        table, pieces, count = (
-            file.read(["group_id"]),
-            _parquet_batches(path, rows)[1],
-            file.metadata.num_rows,
-        )
+        table, count = file.read(["group_id"]), file.metadata.num_rows
+        pieces = _parquet_batches(path, rows)[1]
     else:
         table = open_table(path)
         pieces, count = iter(table.to_batches(rows)), len(table)

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from llm_data.chat.messages import Message, Schema, clone, copy_messages, text_of, tool_call, tool_schemas
 from llm_data.chat.template import template_for
-from llm_data.chat.transcript import Transcript
+from llm_data.chat.transcript import Transcript, names_all
 from llm_data.record.fields import Finish
 from llm_envs.environments.dialogue import Draw
 from llm_envs.environments.env import Env, Limits
@@ -175,10 +175,8 @@ def _activity(run: EpisodeRun, dialogue: _ScriptedDialogue) -> str:
 def _render(env: Env, tokenizer: Any, messages: list[Message], tools: list[Schema] | None) -> None:
     """Raise what a rollout would. In a rollout a tool call is sampled text, which any template can show."""
     template = template_for(tokenizer, tools, env._transcript_options.get("template_options"))
-    if tools and not template.shows_tools:
-        described = " ".join(text_of(message) for message in messages if message["role"] != "tool")
-        if any(tool.get("function", tool)["name"] not in described for tool in tools):
-            raise template.error("never shows the model its tools, and no message describes them")
+    if tools and not template.shows_tools and not names_all(messages, tools):
+        raise template.error("never shows the model its tools, and no message describes them")
     if not template.most_calls:
         messages = [{"role": "assistant", "content": "a call"} if "tool_calls" in m else m for m in messages]
     Transcript(tokenizer, messages, tools if template.shows_tools else None, **env._transcript_options)

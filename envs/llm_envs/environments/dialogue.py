@@ -172,16 +172,10 @@ class PolicyDialogue:
             return None
         seed = stable_hash(f"turn {len(self.replies)}", seed=self._seed)
         cap = int(min(room, self._tokens_left))
+        images = self.transcript.prompt_images
+        request = Request(prompt_ids, seed, max_new_tokens=cap, sampling=sampling, images=images)
         with stage("generate") as span:
-            reply = await self._policy.generate(
-                Request(
-                    prompt_ids,
-                    seed,
-                    max_new_tokens=cap,
-                    sampling=sampling,
-                    images=self.transcript.prompt_images,
-                )
-            )
+            reply = await self._policy.generate(request)
             span.tokens = length = len(reply.ids)
         if sampling and (reply.sampled_from != distribution_of(sampling) or length > sampling.max_new_tokens):
             raise ValueError(

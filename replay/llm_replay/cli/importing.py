@@ -115,12 +115,8 @@ def _chat_batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Ite
     if reader.skipped == total:
         raise ValueError(f"every record is bad. The first: {reader.errors[0]}")
     if reader.skipped:
-        print(
-            *reader.errors,
-            f"Skipped {reader.skipped:,} of {total:,} records of {source}",
-            sep="\n",
-            file=sys.stderr,
-        )
+        summary = f"Skipped {reader.skipped:,} of {total:,} records of {source}"
+        print(*reader.errors, summary, sep="\n", file=sys.stderr)
 
 
 def _one_by_one(

@@ -11,6 +11,7 @@ from llm_data import ChatTemplateError, Role, read_chats, tokenize_chats
 from tests.llm_data.chat.dialogues import (
     CHATML,
     FORGETFUL,
+    TOOLS,
     assistant,
     calling,
     encode,
@@ -201,3 +202,11 @@ def test_many_chats_get_the_rows_that_each_gets_alone():
     whole, alone = tokenize_chats(chats, tokenizer), [tokenize_chats([chat], tokenizer) for chat in chats]
     for key in ("tokens.ids", "tokens.mask", "turns.start", "turns.stop"):
         assert whole.columns()[key].tolist() == [x for one in alone for x in one.columns()[key].tolist()]
+
+
+@pytest.mark.parametrize(
+    ("written", "info"), [("tools | tojson", None), ("tools | length", {"tools": TOOLS})]
+)
+def test_tools_that_the_ids_do_not_hold_are_kept_in_info(written, info):
+    tokenizer = make_tokenizer("{% if tools %}{{ " + written + " }}{% endif %}" + CHATML)
+    assert tokenize_chats([[user("Hi"), assistant("Yes")]], tokenizer, tools=TOOLS).info[0] == info

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -234,3 +235,18 @@ def test_finished_chats_train_each_reply_once_and_nothing_else(name, kind, style
             assert (spans[0][0], tokenizer.decode(batch.tokens.ids)) == (prompt, whole)
         else:
             assert batch.tokens.ids.tolist() == expected
+
+
+@pytest.mark.parametrize(("name", "style"), [("muse_spark", "bytes"), ("deepseekv3", "first")])
+def test_a_call_and_the_text_beside_it_are_read_back(name, style):
+    """One template gives that text its own header. The other's tags hold SentencePiece's space."""
+    file = Path(pytest.importorskip("trl").__file__).with_name("chat_templates") / f"{name}.jinja"
+    if not file.exists():
+        pytest.skip("this TRL lacks the template")
+    tokenizer = make_tokenizer(file.read_text(encoding="utf-8"), style)
+    said = calling(1, city="Oslo") | {"content": "Looking.", "reasoning_content": "Hm."}
+    tokens = tokenize_chats([[user("Weather?"), said]], tokenizer, tools=TOOLS).tokens
+    with warnings.catch_warnings(action="ignore"):  # DeepSeek's never shows the tools
+        reply = Transcript(tokenizer, [user("Weather?")], TOOLS).add_reply(tokens.ids[tokens.mask])
+    assert reply["content"].rpartition("</think>")[2].strip() == "Looking."
+    assert [call["function"] for call in reply["tool_calls"]] == [said["tool_calls"][0]["function"]]
