@@ -151,7 +151,7 @@ class _Swaps:
             if inputs.routing is not None:
                 stack.enter_context(inputs.routing.applied())
             if inputs.shortcuts is not None:
-                stack.enter_context(inputs.shortcuts.applied(lambda: self.in_checkpoint))
+                stack.enter_context(inputs.shortcuts.applied(modules, lambda: self.in_checkpoint))
             for router, index in inputs.routers.items():
                 route = functools.partial(self._route, router.forward, index)
                 stack.enter_context(swapped(router, "forward", route))

@@ -6,7 +6,7 @@ needed only at the slots that the head reads, which in a long prompt or an agent
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from llm_data.kernels.devices import upload
+from llm_data.models.norms import is_rms_norm, rms_norm
 from llm_data.models.parts import ModelParts
 from llm_data.models.swapping import swapped
 
-# With fewer unread slots, or a smaller embedding, a shortcut costs about what it saves.
-_LEAST_UNREAD, _LEAST_UNREAD_SHARE, _LEAST_EMBEDDING = 256, 1 / 8, 2**22
+# With fewer slots, fewer unread ones, or a smaller embedding, a shortcut costs about what it saves.
+_LEAST_SLOTS, _LEAST_UNREAD_SHARE, _LEAST_EMBEDDING = 256, 1 / 8, 2**22
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,45 +30,64 @@ class Shortcuts:
     tail: Sequence[nn.Module] = ()
     read: Tensor | None = None
     """The slots at which the tail runs, each once. It gives 0 at the others."""
+    norms: Sequence[nn.Module] = ()
+    """The RMS norms to fuse."""
     embedding: nn.Module | None = None
     """One that is tied to the head. Its gradient goes, sparse, into the head's, with no table of zeros."""
 
     @classmethod
     def of(cls, parts: ModelParts, tail: Sequence[str], read: Tensor, slots: int) -> "Shortcuts | None":
         """For a pass whose head reads these of its slots. A compiled model would compile again for each."""
-        if parts.core is None or any(
-            m._compiled_call_impl or "_orig_mod" in m._modules for m in parts.modules
-        ):
+        if slots < _LEAST_SLOTS or parts.core is None:
             return None
-        embedding, weight = parts.core.get_input_embeddings(), getattr(parts.head, "weight", None)
-        tied = isinstance(embedding, nn.Embedding) and embedding.weight is weight and not parts.sharded
-        if not (tied and embedding.weight.is_cpu and embedding.weight.numel() >= _LEAST_EMBEDDING):
-            embedding = None
-        most = slots - max(_LEAST_UNREAD, slots * _LEAST_UNREAD_SHARE)
-        if most > 0 and 0 < len(read := read.unique()) <= most:
-            return cls([parts.core.get_submodule(name) for name in tail], read, embedding)
-        return None if embedding is None else cls(embedding=embedding)
+        if any(m._compiled_call_impl or "_orig_mod" in m._modules for m in parts.modules):
+            return None
+        read, embedding = read.unique(), parts.core.get_input_embeddings()
+        few = 0 < len(read) <= slots - max(_LEAST_SLOTS, slots * _LEAST_UNREAD_SHARE)
+        tied = isinstance(embedding, nn.Embedding) and embedding.weight is getattr(parts.head, "weight", None)
+        sparse = tied and embedding.weight.is_cpu and embedding.weight.numel() >= _LEAST_EMBEDDING
+        return cls(
+            [parts.core.get_submodule(name) for name in tail] if few else (),
+            read,
+            list(filter(is_rms_norm, parts.modules)),
+            embedding if sparse and not parts.sharded else None,
+        )
 
     @contextmanager
-    def applied(self, recomputed_alike: Callable[[], bool]) -> Iterator[None]:
-        """``recomputed_alike`` says whether a module is now inside a checkpoint that applies this again."""
+    def applied(self, modules: Iterable[nn.Module], in_our_checkpoint: Callable[[], bool]) -> Iterator[None]:
+        """Take those that lie among ``modules``. Inside our checkpoints, recomputation takes them too."""
+
+        def either(
+            short: Callable[..., Tensor], module: nn.Module, own: Any, *args: Any, **kwargs: Any
+        ) -> Any:
+            if kwargs or torch.compiler.is_compiling() or not (in_our_checkpoint() or _saves_plainly()):
+                return own(*args, **kwargs)
+            return short(module, own, *args)
+
+        shorter = dict.fromkeys(self.norms, _fused_norm) | dict.fromkeys(self.tail, self._where_read)
         with ExitStack() as stack:
             if self.embedding is not None:
                 stack.enter_context(swapped(self.embedding, "sparse", True))
-            for module in self.tail:
-                forward = functools.partial(self._where_read, module.forward, recomputed_alike)
+            for module in shorter.keys() & modules:
+                forward = functools.partial(either, shorter[module], module, module.forward)
                 stack.enter_context(swapped(module, "forward", forward))
             yield
 
-    def _where_read(
-        self, own: Callable[[Tensor], Tensor], recomputed_alike: Callable[[], bool], x: Tensor
-    ) -> Tensor:
-        if self.read is None or torch.compiler.is_compiling() or not (recomputed_alike() or _saves_plainly()):
-            return own(x)
+    def _where_read(self, module: Any, own: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        assert self.read is not None
         read = upload(self.read, x.device)
         output = own(x.index_select(1, read))
         whole = output.new_zeros(1, x.shape[1], output.shape[2])
         return whole.index_copy_(1, upload(read, output.device), output)
+
+
+def _fused_norm(module: Any, own: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    plain = (
+        type(x) is Tensor
+        and type(module.weight) in (Tensor, nn.Parameter)
+        and x.shape[-1] == len(module.weight)
+    )
+    return rms_norm(module.weight, module.variance_epsilon, x) if plain else own(x)
 
 
 def _saves_plainly() -> bool:

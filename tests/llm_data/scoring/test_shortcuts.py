@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from llm_data import backward, score
 from llm_data.models import shortcuts
+from llm_data.models.norms import is_rms_norm
 from llm_data.models.parts import ModelParts
 from llm_data.models.probe import capabilities_of
 from tests.llm_data.scoring.models import (
@@ -25,12 +26,18 @@ from tests.llm_data.scoring.test_routes import mixture
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    for name in ("_LEAST_UNREAD", "_LEAST_UNREAD_SHARE", "_LEAST_EMBEDDING"):
+    for name in ("_LEAST_SLOTS", "_LEAST_UNREAD_SHARE", "_LEAST_EMBEDDING"):
         monkeypatch.setattr(shortcuts, name, 0)
 
 
 def tied():
     return tiny_model(tie_word_embeddings=True)
+
+
+def with_uneven_norms(model):
+    for norm in filter(is_rms_norm, model.modules()):
+        nn.init.normal_(norm.weight, 1, 0.5)
+    return model
 
 
 def lora():
@@ -72,6 +79,7 @@ def with_a_gate_on_the_side():
 MODELS = {
     "tied": (tied, ["self_attn.o_proj", "mlp"]),
     "lora": (lora, ["self_attn.o_proj", "mlp"]),
+    "norms on heads": (lambda: with_uneven_norms(tiny_model("qwen3")), ["self_attn.o_proj", "mlp"]),
     "gpt2": (lambda: tiny_model("gpt2"), ["attn.c_proj", "mlp"]),
     "hybrid": (lambda: hybrid("lfm2"), None),
     "mixture": (lambda: mixture("mixtral"), ["self_attn.o_proj"]),
@@ -95,6 +103,13 @@ def test_scores_and_gradients_are_the_plain_ones(name):
     model.zero_grad()
     backward(model, batch, lambda scores, _: weighted(scores.log_probs), max_tokens=20)
     assert_same_gradient(flat_gradient(model), wanted)
+
+
+@pytest.mark.parametrize(
+    ("family", "norms"), [("llama", 5), ("qwen3", 9), ("gemma2", 0), ("olmo2", 0), ("cohere", 0)]
+)
+def test_only_norms_that_round_as_llamas_do_are_fused(family, norms):
+    assert sum(map(is_rms_norm, tiny_model(family).modules())) == norms
 
 
 def test_the_tail_runs_only_where_the_head_reads_unless_hidden_states_are_wanted():

@@ -1,0 +1,74 @@
+"""RMS norms in few calls. transformers writes one as eight, and autograd keeps two copies of its input."""
+
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    """Whether it has the form of Llama's, with a ``weight`` and a ``variance_epsilon``."""
+    if not isinstance(vars(module).get("variance_epsilon"), float) or "forward" in vars(module):
+        return False
+    weight = module._parameters.get("weight")
+    return weight is not None and weight.ndim == 1 and _computes_rms_norm(type(module).forward)
+
+
+@functools.cache
+def _computes_rms_norm(forward: Callable[..., Any]) -> bool:
+    """Whether it needs only a weight and an epsilon, and gives ``rms_norm``'s result, rounded alike."""
+    code = getattr(forward, "__code__", None)
+    if code is None or code.co_varnames[1 : code.co_argcount] != ("hidden_states",):
+        return False
+    numbers = torch.arange(80, device="cpu").view(5, 16).sin()
+    x, weight = (
+        (numbers[:4] * numbers.new_tensor([[1e-2], [1], [1e2], [1e6]])).bfloat16(),
+        numbers[4].bfloat16(),
+    )
+    try:
+        result = forward(SimpleNamespace(weight=weight, variance_epsilon=0.01), x)
+    except Exception:  # It reads more of its module than that.
+        return False
+    return forward.__module__.startswith("transformers.") and result.equal(rms_norm(weight, 0.01, x))
+
+
+def rms_norm(weight: Tensor, epsilon: float, hidden_states: Tensor) -> Tensor:
+    x = hidden_states
+    if x.is_cpu and x.dtype == weight.dtype == torch.float32 and torch.is_grad_enabled():
+        result: Tensor = _OnCpu.apply(x.contiguous(), weight, epsilon)  # type: ignore[no-untyped-call]
+        return result
+    wide = x if x.is_cuda and x.itemsize < 8 else x.float()  # CUDA's fused kernel widens by itself.
+    return weight * F.rms_norm(wide, x.shape[-1:], eps=epsilon).to(x.dtype)
+
+
+class _OnCpu(torch.autograd.Function):
+    """torch has no fused RMS norm on a CPU. Its layer norm's backward serves, given a mean of 0."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = (
+            torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+            .square_()
+            .div_(len(weight))
+            .add_(epsilon)
+            .rsqrt_()
+        )
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, weight, scale), grad = ctx.saved_tensors, grad.contiguous()
+        wanted = [True, ctx.needs_input_grad[1], False]
+        x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        # A layer norm takes the gradient's mean away, so it is added back.
+        mean = torch.mv(grad.view(-1, len(weight)), weight).view_as(scale) / len(weight)
+        return x_grad.add_(mean * scale), weight_grad, None
