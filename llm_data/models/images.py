@@ -64,24 +64,6 @@ def row_inputs(
     return _pixel_inputs(processor.run([decode(image.data) for image in images]))
 
 
-def padded_inputs(
-    processor: Processor, rows: Sequence[Sequence[PromptImage]], ids: Tensor
-) -> dict[str, Tensor]:
-    """The keywords for the images of right-padded ``ids``, [B, longest], with any token types."""
-    mask = torch.stack([placeholder_mask(processor, *row) for row in zip(rows, ids, strict=True)])
-    if (stray := ((ids == processor.placeholder_id) & ~mask).any(1)).any():
-        raise ImageError(
-            f"Row {int(stray.byte().argmax())} holds a placeholder that stands for no image, which the "
-            "model's own forward refuses. score and backward take such rows."
-        )
-    for row, images in enumerate(rows):
-        for number, image in enumerate(images):
-            image_inputs(processor, image, ids[row], f"Row {row}, image {number}")
-    output = processor.run([decode(image.data) for images in rows for image in images])
-    types = {key: mask.long() for key in output if key.endswith("token_type_ids")}
-    return {key: values.to(ids.device) for key, values in _pixel_inputs(output).items()} | types
-
-
 def placeholder_mask(processor: Processor, images: Sequence[PromptImage], ids: Tensor) -> Tensor:
     """True on each of a row's ``ids`` that the model replaces with features. It is also the token type."""
     inside = torch.zeros_like(ids, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""Work that a pass can leave out when all that it gives comes through the head.
+"""Work that a large pass can save when all that it gives comes through the head.
 
 A model's *tail* is the modules that run after its tokens last meet, such as the last layer's MLP. They are
 needed only at the slots that the head reads, which in a long prompt or an agent's episode are few.
