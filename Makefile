@@ -41,12 +41,14 @@ test-gpu: .venv/.dev
 
 # These five, at each end of their ranges in pyproject.toml.
 oldest = $(shell grep -oE '(torch|tensordict|transformers|numba|numpy)>=[0-9.]+' pyproject.toml | sed 's/>/=/' | sort -u)
-newest = --upgrade
+newest = --upgrade torch tensordict transformers numba numpy
+# The second install is there because the peers hold some of the five back, as TorchRL does tensordict.
 test-oldest test-newest: test-%: .venv/.torch
 	$(PYTHON) -m venv .venv-$*
 	$(BIN)/uv pip install --python .venv-$*/bin/python --quiet $($*) $(DEV)
+	$(BIN)/uv pip install --python .venv-$*/bin/python --quiet $($*)
 	$(BIN)/uv pip install --python .venv-$*/bin/python --quiet $(NO_DEPS)
-	.venv-$*/bin/pytest -m "not slow" $(APART) $(ARGS)
+	OMP_NUM_THREADS=1 .venv-$*/bin/pytest $(WORKERS) -m "not slow" $(APART) --ignore tests/docs $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
