@@ -5,6 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from llm_data.chat.codec import unescape
@@ -42,6 +43,10 @@ class MessageMarkup:
         for roles in ("u", "su", "suau", "uau", "uct", "uctau", "uCtt", "uctct", "uat"):
             for tools in (None, [TOOL]):
                 self._learn(_conversation(roles), tools)
+        closers = "|".join(map(re.escape, sorted(template.closers, key=len, reverse=True))) or "(?!)"
+        self._closer = re.compile(closers)
+        self.reply_header = self._closer.split(self._headers.get("user", ""))[-1].strip()
+        """What opens a reply, without what closes the message before."""
         quoted = [
             {**message, "content": 'a"b'} if message["role"] == "tool" else message
             for message in _conversation("uct")
@@ -70,6 +75,21 @@ class MessageMarkup:
                     return at + len(form)
         return None
 
+    def split_turns(self, text: str) -> list[str]:
+        """The text, cut before each marker that ends a turn."""
+        cuts = [0, *(closer.start() for closer in self._closer.finditer(text)), len(text)]
+        return [text[start:stop] for start, stop in pairwise(cuts)]
+
+    def is_left_open(self, role: str) -> bool:
+        """Whether the template closes replies, but not this role's messages."""
+        header = self._headers.get(role)
+        return bool(self._template.markers.closer) and header is not None and not self._closer.search(header)
+
+    def without_headers(self, reply: str, *, leading: bool) -> str:
+        """A reply without the header that its prompt lacked, or one that reopens its turn after its calls."""
+        header = re.escape(self.reply_header) or "(?!)"
+        return re.sub(rf"(?:{self._closer.pattern}{'|^' * leading})\s*{header}\n*", "", reply)
+
     def parts(self, text: str, images: list[PromptImage]) -> str | list[dict[str, Any]]:
         """A message's content, with a part for each image at the front of ``images`` that its text shows.
 
@@ -84,12 +104,9 @@ class MessageMarkup:
             opener, closer = self._around_image
             parts += [{"type": "text", "text": before.removesuffix(opener)}, image_part(images.pop(0).data)]
             text = after.removeprefix(closer)
-        parts = (
-            [part for part in [*parts, {"type": "text", "text": text}] if part.get("text") != ""]
-            if parts
-            else []
-        )
-        return parts or text
+        if not parts:
+            return text
+        return [part for part in [*parts, {"type": "text", "text": text}] if part.get("text") != ""]
 
     @functools.cached_property
     def _around_image(self) -> tuple[str, str]:

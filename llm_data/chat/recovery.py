@@ -2,7 +2,8 @@
 
 The ids are the record, and a row's turns say where each message lies in them. So a message is the text of its
 turn, and a reply is read by the parser that read it when it was sampled, from the row that trains it. That
-keeps reasoning which the template left out of later rows.
+keeps reasoning which the template left out of later rows. An untrained reply with only calls has no turn, so
+the markup between turns is searched for those.
 """
 
 import json
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from llm_data.chat.calls import read_bare
 from llm_data.chat.codec import unescape
 from llm_data.chat.markers import TOOL
 from llm_data.chat.message_markup import is_function, markup_of, writes_schemas, written_schemas
@@ -19,7 +21,7 @@ from llm_data.chat.processor import tokenizer_of
 from llm_data.chat.reasoning import REASONING_TAG, split_reasoning, unclosed_tag, without_empty_block
 from llm_data.chat.replies import ReplyReader
 from llm_data.chat.spans import Piece
-from llm_data.chat.template import Template, template_for
+from llm_data.chat.template import template_for
 from llm_data.chat.transcript import Transcript
 from llm_data.record.fields import Finish, Role
 from llm_data.record.images import ImageError, PromptImage, row_images
@@ -80,20 +82,21 @@ class EpisodeReader:
     def read(self, episode: Trajectories) -> list[Conversation]:
         """The conversation of rows in their order. There are several if an agent replaced its history."""
         conversations: list[Conversation] = []
+        has_results = bool((episode.turns.role == Role.TOOL).any())
         for row in episode:
             turns = self._turns(row)
             tools = self._tools_of(turns, row.info[0])
             template = self._with_tools if tools else self._plain
-            replies = ReplyReader(template, self._parser, tools, frozenset())
-            messages = _RowReader(template, replies).read(turns, row_images(row.columns())[0])
+            reader = _RowReader(ReplyReader(template, self._parser, tools, frozenset()), has_results)
+            messages = reader.read(turns, row_images(row.columns())[0])
             # Where an agent tried a reply twice, the row continues the try that it shows.
             newest_first = conversations[::-1]
             for known in sorted(newest_first, key=lambda known: not _shows_end(messages, known.messages)):
-                if (
-                    tools in (None, known.tools)
-                    and (new := _continuation(known.messages, messages)) is not None
-                ):
-                    known.messages.extend(new)
+                # Such a template shows the system message only in a row whose prompt ends with a user's.
+                is_late = markup_of(template).moves_system and known.messages[0]["role"] != "system"
+                whole = [m for m in messages[:1] if is_late and m["role"] == "system"] + known.messages
+                if tools in (None, known.tools) and (new := _continuation(whole, messages)) is not None:
+                    known.messages[:] = whole + new
                     break
             else:
                 conversations.append(Conversation(messages, tools))
@@ -162,69 +165,77 @@ class EpisodeReader:
 class _RowReader:
     """The messages that one row shows."""
 
-    def __init__(self, template: Template, replies: ReplyReader) -> None:
-        self._template, self._replies, self._markup = template, replies, markup_of(template)
+    def __init__(self, replies: ReplyReader, has_results: bool) -> None:
+        self._replies, self._template, self._markup = replies, replies.template, markup_of(replies.template)
+        self._uses_tools = has_results or bool(replies.tools)
 
     def read(self, turns: list[_Turn], images: list[PromptImage]) -> list[Message]:
         messages: list[Message] = []
-        rest = ""  # the markup in the last token of the message before
+        before = turns[0].before
         for turn, following in pairwise(turns):
-            before, last = rest + turn.before, messages[-1]["role"] if messages else "user"
+            last = messages[-1]["role"] if messages else ""
+            messages += (hidden := self._hidden_replies(last, before, turn.role))
             if turn.role == "assistant":
-                messages.append(self._reply(last, before, turn, following))
-                rest = ""
+                reply, before = self._reply("assistant" if hidden else last, before, turn, following.before)
+                if hidden and following.role == "tool" and "tool_calls" not in reply:
+                    reply = messages.pop() | reply  # the template writes a reply's content after its calls
+                messages.append(reply)
                 continue
-            # A reply that is not trained and has only calls is all markup, with no turn.
-            if turn.role == "tool" and last != "assistant" and (hidden := self._calls_in(last, before)):
-                messages.append(hidden)
             text = unescape(turn.text)
             start, stop = self._markup.content(turn.role, before, text, following.before)
-            content, rest = text[start:stop], text[stop:]
+            content, before = text[start:stop], text[stop:] + following.before
             if turn.role == "tool" and self._markup.quotes_results:
                 content = json.loads(f'"{content}"')
-            message = {"role": turn.role, "content": self._markup.parts(content, images)}
-            messages.insert(
-                0 if turn.role == "system" and self._markup.moves_system else len(messages), message
-            )
+            at = 0 if turn.role == "system" and self._markup.moves_system else len(messages)
+            messages.insert(at, {"role": turn.role, "content": self._markup.parts(content, images)})
         if images:
             raise ImageError("its images cannot be placed in its messages. Pass the processor that made it.")
-        return messages
+        return messages + self._hidden_replies(messages[-1]["role"], before, "")
 
-    def _reply(self, after_role: str, before: str, turn: _Turn, following: _Turn) -> Message:
+    def _reply(self, after_role: str, before: str, turn: _Turn, after: str) -> tuple[Message, str]:
+        """The message, and what it leaves of the markup ``after`` its turn."""
+        before = self._markup.split_turns(before)[-1]
         start = self._markup.reply_start(after_role, before)
         if start is None and turn.is_trained and after_role == "user":
             raise self._template.error("did not write these rows. Pass the tokenizer and template that did.")
-        begun = (
-            "" if start is None else _without_closed_reasoning(before[start:])
-        )  # an open tag, or a prefill
+        begun = "" if start is None else _without_closed_reasoning(before[start:])  # an open tag or a prefill
         if turn.finish == Finish.UNKNOWN and not turn.is_trained:  # its turn may hold its content alone
-            return self._parsed(self._until_closer(begun + turn.text + following.before)) | {"weight": 0}
-        text = self._replies.decode(turn.ids, Piece(before, []), turn.finish)[0]
+            text = self._markup.split_turns(turn.text + after)[0]
+            after = after[max(len(text) - len(turn.text), 0) :]
+        else:
+            text = self._replies.decode(turn.ids, Piece(before, []), turn.finish)[0]
+            text = self._markup.without_headers(text, leading=start is None)
         if turn.finish == Finish.STOP and (tag := unclosed_tag(begun + text)) and tag in begun:
             begun = begun.partition(tag)[2].lstrip()  # the model answered inside the template's open block
-        return self._parsed(begun + text) | ({} if turn.is_trained else {"weight": 0})
+        message = self._parsed(begun + text, self._uses_tools)
+        return message | ({} if turn.is_trained else {"weight": 0}), after
 
-    def _calls_in(self, after_role: str, markup: str) -> Message | None:
-        start = self._markup.reply_start(after_role, markup)
-        message: Message
-        if start is None:  # some templates write a call straight after a result, with no header
-            message = self._parsed(self._until_closer(markup)) | {"content": ""}
-        else:
-            message = self._parsed(self._until_closer(_without_closed_reasoning(markup[start:])))
-        calls: list[dict[str, Any]] = message.get("tool_calls", [])
-        return (
-            message | {"weight": 0}
-            if any(isinstance(c["function"]["arguments"], dict) for c in calls)
-            else None
-        )
+    def _hidden_replies(self, after_role: str, markup: str, next_role: str) -> list[Message]:
+        """The replies that lie wholly in the markup between two turns. A role is "" at the row's edge."""
+        *closed, last = self._markup.split_turns(markup)
+        in_opening = after_role in ("", "system")  # where a template writes turns and sample calls of its own
+        found = []
+        for at, text in enumerate([*closed, last] if next_role in ("tool", "") else closed):
+            if in_opening and not (self._markup.reply_header and self._markup.reply_header in text):
+                continue
+            start = self._markup.reply_start(after_role, text)
+            message = self._parsed(body := _without_closed_reasoning(text[start:]), True)
+            is_reply = start or (at == 0 and next_role and self._markup.is_left_open(after_role))
+            if "tool_calls" in message:
+                # Some templates write later calls with no header, and then nothing marks off a content.
+                found.append(message | {"weight": 0} | ({"content": ""} if start is None else {}))
+            elif is_reply and body and at < len(closed) and not in_opening:
+                raise ValueError(f"the untrained reply {unescape(body)!r:.80} is unreadable. Pass parser=.")
+        return found
 
-    def _until_closer(self, text: str) -> str:
-        ends = [at for closer in self._template.closers if (at := text.find(closer)) >= 0]
-        return text[: min(ends, default=len(text))]
-
-    def _parsed(self, text: str) -> Message:
+    def _parsed(self, text: str, expects_calls: bool) -> Message:
         """The reply with its reasoning in its own field, since the tags around it are the template's."""
-        message = self._replies.read("", text, 0)[0]
+        message = self._replies._parse(text := unescape(text))
+        if (calls := message.get("tool_calls")) and not expects_calls:
+            # With no sign of tools, bare JSON is an answer, and so is a broken call.
+            is_whole = all(isinstance(call["function"]["arguments"], dict) for call in calls)
+            if not (is_whole and self._template.most_calls) or read_bare(text, ())[1]:
+                message = {"role": "assistant", "content": text}
         reasoning, message["content"] = split_reasoning(message["content"])
         return message | {"reasoning_content": reasoning} if reasoning else message
 
@@ -251,9 +262,8 @@ def _continuation(known: Sequence[Message], row: list[Message]) -> list[Message]
         return None
     systems = [[m["content"] for m in messages if m["role"] == "system"][:1] for messages in (known, row)]
     start = shown[len(old) - 1] + 1 if old else 0
-    for _ in range(
-        len(known) - 1 - old[-1] if old else 0
-    ):  # the row's copies of the replies that end ``known``
+    # Skip the row's copies of the replies that end ``known``.
+    for _ in range(len(known) - 1 - old[-1] if old else 0):
         if start < len(row) and row[start]["role"] == "assistant":
             if row[start].get("weight") != 0:
                 return None  # a second try at the same reply

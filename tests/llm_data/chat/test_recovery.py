@@ -1,6 +1,8 @@
 """Rows give back the messages that made them, under every real template."""
 
 import json
+import random
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -62,18 +64,138 @@ def test_sampled_episodes_give_back_their_messages(name, kind):
         assert not any("weight" in message or "</think>" in message["content"] for message in chat.messages)
 
 
-@each_template_few_fast
-def test_replies_in_the_prompt_come_back_untrained(name):
-    tokenizer, messages, tools = setting(name, "tools", "first" if "istral" in name else "bytes")
-    messages = [SYSTEM, *messages[:2], result(1, 'He said "no".\nC:\\dir'), *messages[3:]]
-    given = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages[:-1]] + messages[-1:]
+def round_trip(tokenizer, messages, tools, *, trained):
+    """Tokenise the chat with only the replies at ``trained`` trained, and compare what comes back."""
+    given = [
+        m | {"weight": 0} if m["role"] == "assistant" and at not in trained else m
+        for at, m in enumerate(messages)
+    ]
     try:
         batch = tokenize_chats([given], tokenizer, tools=tools)
     except ChatTemplateError:
-        pytest.skip("the template has no form for this conversation")
+        return False
     (chat,) = to_chats(batch, tokenizer, tools=tools)
     assert essence(chat.messages) == essence(messages)
     assert [m.get("weight") for m in chat.messages] == [m.get("weight") for m in given]
+    return True
+
+
+@each_template_few_fast
+@pytest.mark.parametrize("style", ["bytes", "first"])
+def test_replies_in_the_prompt_come_back_untrained(name, style):
+    tokenizer, messages, tools = setting(name, "tools", style)
+    messages = [SYSTEM, *messages[:2], result(1, 'He said "no".\nC:\\dir'), *messages[3:]]
+    if not round_trip(tokenizer, messages, tools, trained=[len(messages) - 1]):
+        pytest.skip("the template has no form for this conversation")
+
+
+@each_template_few_fast
+def test_calls_come_back_without_schemas_or_results(name):
+    tokenizer, _, tools = setting(name, "tools")
+    one, two, done = calling(1, city="Paris"), calling(2, city="Rome"), assistant("Done.")
+    answered = [user("Go"), one, result(1, "sunny"), two, result(2, "rain"), done]
+    unanswered = [user("Paris?"), one, user("Rome?"), two]  # as in a prompt with examples
+    cases = [(answered, None, [5]), (answered, None, [1, 3, 5]), (unanswered, tools, [3])]
+    if not sum(round_trip(tokenizer, *case[:2], trained=case[2]) for case in cases):
+        pytest.skip("the template has no form for calls")
+
+
+def random_chat(rng, silent_calls):
+    """Each content, thought and argument is a word of its own, whose first letter says where it belongs."""
+    words = iter(range(10, 999))
+    messages = [{"role": "system", "content": f"sx{next(words)}"}] * rng.randrange(2)
+    for _ in range(rng.randint(1, 3)):
+        messages.append(user(f"ux{next(words)}"))
+        for count in [*rng.choices([1, 1, 2], k=rng.randrange(3)), 0]:
+            calls = [calling(n, city=f"cx{next(words)}")["tool_calls"][0] for n in range(count)]
+            reply = assistant("" if calls and rng.random() < silent_calls else f"ax{next(words)}")
+            extras = {"tool_calls": calls, "reasoning_content": rng.random() < 0.3 and f"rx{next(words)}"}
+            messages.append(reply | {k: v for k, v in extras.items() if v} | rng.choice([{}, {"weight": 0}]))
+            messages += [result(n, f"tx{next(words)}") for n in range(count)]
+    messages[-1].pop("weight", None)
+    return messages
+
+
+@each_template_few_fast
+@pytest.mark.filterwarnings("ignore:.*leaves out reasoning")
+def test_all_that_the_rows_show_comes_back_once_and_in_order(name):
+    tokenizer, _, tools = setting(name, "tools")
+    # Gemma 4 writes the content beside a call after its result, and Muse in a channel that is not parsed.
+    silent_calls = 1 if name in ("trl-gemma4", "trl-muse_spark") else 0.7
+    for seed in range(12):
+        try:
+            batch = tokenize_chats([random_chat(random.Random(seed), silent_calls)], tokenizer, tools=tools)
+        except ChatTemplateError:
+            continue
+        shown = set(re.findall(r"[suarct]x\d+", tokenizer.decode(batch.tokens.ids)))
+        (chat,) = to_chats(batch, tokenizer, tools=tools)
+        found = []
+        for role, content, thought, calls in essence(chat.messages):
+            # gpt-oss writes the content beside a call as reasoning.
+            assert re.fullmatch(rf"({role[0]}x\d+)?", content) and re.fullmatch(r"([ra]x\d+)?", thought), seed
+            found += filter(None, [*(call["arguments"]["city"] for call in calls), content, thought])
+        assert found == sorted(shown, key=lambda word: int(word[2:])), seed
+
+
+@pytest.mark.parametrize("trained", [[1, 3], [3]])
+def test_a_reply_that_the_template_writes_as_two_turns_is_one_message(trained):
+    tokenizer, *_ = setting("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "tools")
+    looking = calling(1, city="Paris") | {"content": "Looking."}
+    messages = [user("Go"), looking, result(1, "sunny"), assistant("Done.")]
+    assert round_trip(tokenizer, messages, TOOLS, trained=trained)
+
+
+def test_an_untrained_call_that_ends_the_row_comes_back():
+    messages = [user("Hi"), assistant("Hello."), user("Paris?"), calling(1, city="Paris")]
+    assert round_trip(make_tokenizer(TEMPLATES["qwen2_5"]), messages, TOOLS, trained=[1])
+
+
+def test_a_header_that_the_prompt_lacked_is_no_content():
+    tokenizer, *_ = setting("ibm-granite-granite-3.3-2B-Instruct", "plain")
+    assert round_trip(tokenizer, [SYSTEM, assistant("Hello.")], None, trained=[1])
+
+
+@pytest.mark.parametrize("answer", ['{"name": "Ada", "parameters": {"age": 36}}', "Write <tool_call> first."])
+def test_with_no_sign_of_tools_an_answer_is_no_call(answer):
+    tokenizer = make_tokenizer(TEMPLATES["qwen2_5"])
+    assert round_trip(tokenizer, [user("Go"), assistant(answer)], None, trained=[1])
+
+
+CALLS = "{% for c in m.tool_calls or [] %}RUN {{ c.function | tojson }}{% endfor %}"
+WITH_NO_HEADER = (
+    "{% for m in messages %}{% if m.tool_calls %}" + CALLS + "<EOS>"
+    "{% elif m.role == 'assistant' %}<|bot|>{{ m.content }}<EOS>{% else %}<|{{ m.role }}|>{{ m.content }}"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}<|bot|>{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [CHATML.replace("m.content }}", "m.content }}" + CALLS), WITH_NO_HEADER],
+    ids=["header", "none"],
+)
+def test_an_untrained_call_in_an_unknown_form_is_refused_and_not_lost(template):
+    tokenizer = make_tokenizer(template)
+    messages = [user("Go"), calling(1, city="Paris") | {"weight": 0}, result(1, "sunny"), assistant("Done.")]
+    batch = tokenize_chats([messages], tokenizer)
+    with pytest.raises(ValueError, match=r"Row 0: the untrained reply 'RUN .* Pass parser="):
+        to_chats(batch, tokenizer)
+
+    def parser(text, tools):
+        said, _, call = text.partition("RUN ")
+        return assistant(
+            said, tool_calls=[{"type": "function", "function": json.loads(call)}] if call else []
+        )
+
+    assert essence(to_chats(batch, tokenizer, parser=parser)[0].messages) == essence(messages)
+
+
+def test_a_pair_that_was_drawn_twice_is_two_pairs(tokenizer):
+    pair = tokenize_chats([{"prompt": "Hi", "chosen": "Good", "rejected": "Bad"}], tokenizer)
+    chats = to_chats(Trajectories.cat([pair, pair]), tokenizer)
+    assert [(chat.messages[1:], chat.rejected[1:]) for chat in chats] == [
+        ([assistant("Good")], [assistant("Bad")])
+    ] * 2
 
 
 TEXT = st.lists(
