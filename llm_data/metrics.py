@@ -60,9 +60,9 @@ def reward_summary(
         k = sorted({*(2**power for power in range(most.bit_length())), most})
     sizes = list(k) if isinstance(k, Sequence) else [k]
     if not all(isinstance(size, int | np.integer) and 1 <= size <= most for size in sizes):
-        raise ValueError(
-            f"k must be from 1 to {most}, the smallest group's size, got {k!r}. Raise group_size"
-        )
+        raise ValueError(f"k must be from 1 to {most}, the smallest group's size, got {k!r}")
+    if math.isnan(threshold):
+        raise ValueError("threshold cannot be NaN")
     summary: dict[str, float] = {"prompts": len(episodes.groups), "episodes": len(episodes.rewards)}
     summary["reward/unscored"] = np.isnan(episodes.rewards).mean()
     for name, values in {"reward": episodes.rewards, **episodes.parts()}.items():

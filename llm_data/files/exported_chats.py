@@ -105,14 +105,15 @@ def _whole_groups(batches: Batches) -> Iterable[Trajectories]:
 def _chats(batch: Trajectories, reader: EpisodeReader) -> Iterator[Chat]:
     batch = batch.detach().cpu()
     require_whole_episodes(batch, "its conversation")
-    trained, group, rejected = (
-        trained_per_row(batch).tolist(),
-        batch.rows.group_id.tolist(),
-        rejected_rows(batch).tolist(),
-    )
+    trained, group = trained_per_row(batch).tolist(), batch.rows.group_id.tolist()
+    rejected = rejected_rows(batch).tolist()
     episodes = [rows for rows in episode_row_lists(batch) if any(trained[row] for row in rows)]
-    has_chosen = {group[rows[0]] for rows in episodes if not rejected[rows[0]]}
-    others = {group[rows[0]]: rows for rows in episodes if rejected[rows[0]] and group[rows[0]] in has_chosen}
+    sides: dict[int, tuple[list[list[int]], ...]] = {}
+    for rows in episodes:
+        sides.setdefault(group[rows[0]], ([], []))[rejected[rows[0]]].append(rows)
+    # A pair that was drawn twice is two pairs in one group.
+    others = {one[0]: other for both in sides.values() for one, other in zip(*both, strict=False)}
+    paired = {other[0] for other in others.values()}
     rewards = [float(str(reward)) for reward in batch.rows.reward.numpy()]  # 0.7, and not 0.699999988
 
     def read(rows: list[int]) -> list[Conversation]:
@@ -122,7 +123,9 @@ def _chats(batch: Trajectories, reader: EpisodeReader) -> Iterator[Chat]:
             raise type(error)(f"Row {rows[0]}: {error}") from error
 
     for rows in episodes:
-        first, other, info = rows[0], others.get(group[rows[0]]), batch.info[rows[0]]
+        first, other, info = rows[0], others.get(rows[0]), batch.info[rows[0]]
+        if first in paired:
+            continue
         if recorded_tools(info):
             info = {key: value for key, value in info.items() if key != TOOLS_KEY}
         columns = {"info": info} if info else {}
@@ -130,7 +133,7 @@ def _chats(batch: Trajectories, reader: EpisodeReader) -> Iterator[Chat]:
             columns = columns if isnan(rewards[first]) else {"reward": rewards[first]} | columns
             columns = columns | {"label": False} if rejected[first] else columns  # as in a KTO data set
             yield from (Chat(messages, tools=tools, info=dict(columns)) for messages, tools in read(rows))
-        elif other is not rows:
+        else:
             (chosen, *more), (worse, *more_worse) = read(rows), read(other)
             if more or more_worse or chosen.tools != worse.tools:
                 raise ValueError(

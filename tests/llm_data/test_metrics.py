@@ -110,5 +110,7 @@ def test_k_is_at_most_the_smallest_groups_size():
     assert [name[12:] for name in reward_summary(batch) if "@" in name and "_" not in name] == [*"1246"]
     with pytest.raises(ValueError, match="k must be from 1 to 6"):
         reward_summary(batch, k=7)
+    with pytest.raises(ValueError, match="threshold cannot be NaN"):
+        reward_summary(batch, threshold=float("nan"))
     with pytest.raises(ValueError, match="empty"):
         reward_summary(batch[:0])

@@ -11,30 +11,22 @@ from typing import Any
 import torch
 
 from llm_data.files.curating import best_of, preference_pairs
-from llm_data.files.exported_chats import write_chats
+from llm_data.files.exported_chats import SUFFIXES, write_chats
 from llm_data.record.trajectories import Trajectories
-from llm_replay.cli.filters import PAGE_ROWS, add_filter_arguments, has_filter, nothing_matches, pages
+from llm_replay.cli import filters, outputs
+from llm_replay.cli.filters import PAGE_ROWS
 from llm_replay.cli.inputs import add_input_arguments, load_tokenizer, open_rollouts
-from llm_replay.cli.outputs import FORMATS, add_output_arguments, is_file_name, progress, write_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
-    parser.add_argument("output", type=Path, help=f"a file that ends in {FORMATS}")
-    add_output_arguments(parser)
-    add_filter_arguments(parser)
+    parser.add_argument("output", type=Path, help=f"a file that ends in {outputs.FORMATS}")
+    outputs.add_output_arguments(parser)
+    filters.add_filter_arguments(parser)
     add = parser.add_argument_group("data sets").add_argument
-    add(
-        "--pairs",
-        action="store_true",
-        help="pair each group's best with its worst; --min-reward is the chosen's",
-    )
+    add("--pairs", action="store_true", help="each group's best and worst; --min-reward is the best's")
     add("--margin", type=float, default=0.0, help="the least by which a chosen reward exceeds the rejected")
-    add(
-        "--messages",
-        action="store_true",
-        help="write JSONL of OpenAI messages, one record an episode or pair",
-    )
+    add("--messages", action="store_true", help="write JSONL of OpenAI messages, a record an episode or pair")
     add("--tools", type=Path, metavar="FILE", help="a JSON list of schemas, for rows that do not hold theirs")
     add("--json-arguments", action="store_true", help="write calls' arguments as strings, for OpenAI's API")
 
@@ -47,14 +39,19 @@ def run(args: argparse.Namespace) -> int:
         if args.messages:
             written = f"{_write_messages(batches, args, tokenizer):,} {'pairs' if args.pairs else 'records'}"
         else:
-            written = f"{write_file(batches, args, tokenizer):,} rows"
+            written = f"{outputs.write_file(batches, args, tokenizer):,} rows"
     print(f"Wrote {written} to {args.output}")
     return 0
 
 
 def _check(args: argparse.Namespace) -> None:
-    if not is_file_name(args.output):
-        raise ValueError(f"{args.output} must end in {FORMATS}")
+    if not outputs.is_file_name(args.output):
+        raise ValueError(f"{args.output} must end in {outputs.FORMATS}")
+    if args.messages and not args.output.name.lower().endswith(SUFFIXES):
+        raise ValueError(f"with --messages, {args.output} must end in {' or '.join(SUFFIXES)}")
+    if args.pairs and args.output.suffix in outputs.INDEXED:
+        raise ValueError("an indexed data set holds ids alone, and would train the rejected side of --pairs")
+    filters.check_filters(args)
     if args.best and args.pairs:
         raise ValueError("--pairs takes the best of each group already, so leave out --best")
     if args.margin and not args.pairs:
@@ -63,11 +60,10 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--tools and --json-arguments need --messages")
     if args.messages and not args.tokenizer:
         raise ValueError("--messages needs the --tokenizer that made the rows")
+    outputs.require_free(args)
 
 
 def _write_messages(batches: Iterable[Trajectories], args: argparse.Namespace, tokenizer: Any) -> int:
-    if args.output.exists() and not args.force:
-        raise FileExistsError(f"{args.output} exists. Pass --force to replace it.")
     try:
         tools = args.tools and json.loads(args.tools.read_bytes())
     except ValueError as error:
@@ -78,11 +74,12 @@ def _write_messages(batches: Iterable[Trajectories], args: argparse.Namespace, t
 
 
 def _batches(rollouts: Any, args: argparse.Namespace) -> Iterator[Trajectories]:
-    if not (has_filter(args) or args.pairs or args.messages):
+    if not (filters.has_filter(args) or args.pairs or args.messages):
         starts = range(0, len(rollouts), PAGE_ROWS)
         return _read(rollouts, [slice(start, start + PAGE_ROWS) for start in starts], len(rollouts), args)
     whole = args.best or args.pairs or args.messages
-    rows = list(pages(rollouts, args, whole=whole, min_reward=None if args.pairs else args.min_reward))
+    least = None if args.pairs else args.min_reward
+    rows = list(filters.pages(rollouts, args, whole=whole, min_reward=least))
     batches = _read(rollouts, map(torch.from_numpy, rows), sum(map(len, rows)), args)
     options: dict[str, Any] = {"n": args.per_group, "cut_off": args.cut_off, "seen": set()}
     if args.best:
@@ -92,14 +89,14 @@ def _batches(rollouts: Any, args: argparse.Namespace) -> Iterator[Trajectories]:
         batches = (preference_pairs(batch, args.margin, min_reward=least, **options) for batch in batches)
     batches = filter(len, batches)
     if (first := next(batches, None)) is None:
-        raise nothing_matches(args)
+        raise filters.nothing_matches(args)
     return itertools.chain([first], batches)
 
 
 def _read(
     rollouts: Any, indices: Iterable[Any], total: int, args: argparse.Namespace
 ) -> Iterator[Trajectories]:
-    with progress(args, args.path.name, total, "rows") as bar:
+    with outputs.progress(args, args.path.name, total, "rows") as bar:
         for index in indices:
             batch = rollouts[index]
             yield batch

@@ -29,15 +29,23 @@ def add_filter_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cut-off", action="store_true", help="also rank episodes that ran out of tokens or context")
 
 
+def check_filters(args: argparse.Namespace) -> None:
+    if (args.per_group != 1 or args.cut_off) and not _is_ranked(args):
+        raise ValueError(f"--per-group and --cut-off need --best{' or --pairs' * ('pairs' in args)}")
+
+
+def _is_ranked(args: argparse.Namespace) -> bool:
+    return bool(args.best or getattr(args, "pairs", False))
+
+
 def has_filter(args: argparse.Namespace) -> bool:
     limits = (args.min_reward, args.max_reward, args.min_version, args.max_version)
     return args.best or any(limit is not None for limit in limits)
 
 
 def nothing_matches(args: argparse.Namespace) -> ValueError:
-    is_ranked = (args.best or getattr(args, "pairs", False)) and not args.cut_off
     hint = " Unscored episodes are not ranked, nor, without --cut-off, those that ran out of tokens."
-    return ValueError(f"no episode of {args.path} matches.{hint * is_ranked}")
+    return ValueError(f"no episode of {args.path} matches.{hint * (_is_ranked(args) and not args.cut_off)}")
 
 
 def pages(source: Any, args: argparse.Namespace, *, whole: bool, min_reward: float | None) -> Iterator[Array]:

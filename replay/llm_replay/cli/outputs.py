@@ -39,12 +39,17 @@ def progress(args: argparse.Namespace, name: str, total: int, unit: str) -> Any:
     return tqdm(desc=name, total=total, unit=f" {unit}", disable=args.quiet, file=sys.stderr)
 
 
-def write_file(batches: Iterable[Trajectories], args: argparse.Namespace, tokenizer: Any) -> int:
-    """Write ``args.output`` whole or not at all, and return the number of rows."""
+def require_free(args: argparse.Namespace) -> None:
     path: Path = args.output
     for target in [path.with_suffix(suffix) for suffix in INDEXED] if path.suffix in INDEXED else [path]:
         if target.exists() and not args.force:
             raise FileExistsError(f"{target} exists. Pass --force to replace it.")
+
+
+def write_file(batches: Iterable[Trajectories], args: argparse.Namespace, tokenizer: Any) -> int:
+    """Write ``args.output`` whole or not at all, and return the number of rows."""
+    require_free(args)
+    path: Path = args.output
     if path.suffix.lower() in TABLE_SUFFIXES:
         return write_trajectories(batches, path)
     if path.suffix in INDEXED:

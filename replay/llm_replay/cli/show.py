@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    filters.check_filters(args)
     tokenizer = inputs.load_tokenizer(args)
     with inputs.open_rollouts(args.path, tokenizer) as source:
         if not -len(source) <= args.row < len(source):

@@ -101,6 +101,9 @@ def test_mistakes_are_named_and_write_nothing(run, tmp_path, capsys):
         ("show", "--best --min-version 9", "no episode of"),
         ("export", "a.jsonl --margin 1", "--margin needs --pairs"),
         ("export", "a.jsonl --pairs --best", "leave out --best"),
+        ("export", "a.jsonl --per-group 2", "need --best or --pairs"),
+        ("show", "--cut-off", "need --best"),
+        ("export", "a.idx --pairs", "would train the rejected side"),
         ("export", "a.parquet --messages", "must end in .jsonl"),
         ("export", "a.jsonl --messages --tools absent.json", "absent.json"),
     ]:
