@@ -22,7 +22,7 @@ from llm_data.record.images import row_images
 from llm_data.record.trajectories import Trajectories
 from llm_replay.buffer import ReplayBuffer
 from llm_replay.viewer.episodes import episodes_of
-from llm_replay.viewer.sampling import Summary, choose_rows, summary_of
+from llm_replay.viewer.sampling import Summary, choose_rows, from_the_end, summary_of
 from llm_replay.viewer.text import Speller, printable
 from llm_replay.viewer.thumbnails import Thumbnails, thumbnails
 from llm_replay.viewer.trends import trends
@@ -105,9 +105,10 @@ def page_data(
     # The model is the newest policy of the whole source, whose rows a sample may have missed.
     newest = max(int(summary["version"].max()), int(batch.tokens.version.numpy().max(initial=-1)))
     report = audit(batch, model=model, tokenizer=tokenizer, version=newest)
+    episodes, ages = episodes_of(batch, numbers, speller, report.gap), from_the_end(summary)
     return {
         "trends": trends(summary),
-        "episodes": episodes_of(batch, numbers, speller, report.gap),
+        "episodes": [episode | {"age": int(ages[episode["rows"][0]["number"]])} for episode in episodes],
         "pieces": speller.pieces,
         "images": thumbnails(row_images(batch.columns()), known),
         "hasText": tokenizer is not None,

@@ -39,7 +39,7 @@ def _summarised(batch: Trajectories) -> Summary:
     return summary | {"lengths": batch.lengths, "version": oldest}
 
 
-def _from_the_end(summary: Summary) -> Array:
+def from_the_end(summary: Summary) -> Array:
     """Each row's rank, with the last row of each source first, then the one before it, and so on."""
     rows = np.arange(len(summary["lengths"]))
     source = summary["source"].numpy() if "source" in summary else np.zeros_like(rows)
@@ -54,7 +54,7 @@ def choose_rows(summary: Summary, max_episodes: int, max_tokens: int, *, newest:
     """
     _, first, episode = np.unique(summary["rows.episode_id"].numpy(), return_index=True, return_inverse=True)
     group = leaders(summary["rows.group_id"]).numpy()[first]
-    places = _from_the_end(summary) if newest else np.random.default_rng(0).permutation(len(episode))
+    places = from_the_end(summary) if newest else np.random.default_rng(0).permutation(len(episode))
     rank = places[group]
     order = np.lexsort((first, rank))
     tokens = np.bincount(episode, weights=summary["lengths"].numpy())[order].cumsum()

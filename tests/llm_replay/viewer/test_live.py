@@ -131,6 +131,17 @@ def test_new_rows_appear_and_the_reader_keeps_place_and_filters(browser, serve, 
         assert len(listed(tab)) == 40
 
 
+def test_the_newest_episodes_come_first_whichever_store_has_them(tmp_path, browser, serve, store, groups):
+    store.extend(groups(0, 2, size=1))
+    with ReplayBuffer(LazyMemmapStorage(80, path=tmp_path / "other")) as other, browser.new_page() as tab:
+        other.extend(groups(1, 3, size=1))
+        tab.goto(serve(tmp_path / "run", tmp_path / "other").url)
+        tab.wait_for_selector("#scope:has-text('4 episodes')")
+        store.extend(groups(4, 6, size=1))
+        tab.wait_for_selector("#scope:has-text('6 episodes')")
+        assert re.findall(r"Reply (\d)", tab.inner_text("#list")) == list("642301")
+
+
 def test_only_loopback_names_are_answered(serve, store, groups):
     store.extend(groups(0))
     host, port = serve().server_address

@@ -3,7 +3,7 @@
 const PAGE = 100;
 const ORDERS = {
   oldest: () => 0,
-  newest: (episode) => -episode.rows[0].number,
+  newest: (episode) => -episode.arrival,
   best: (episode) => -(episode.reward ?? -Number.MAX_VALUE),
   worst: (episode) => episode.reward ?? Number.MAX_VALUE,
   longest: (episode) => -episode.sampled,

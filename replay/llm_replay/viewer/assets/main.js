@@ -5,8 +5,17 @@ function showScope(isLive) {
   byId("scope").textContent = `${counted(all, "episode")}.${shown < all ? sample : ""}${data.hasText ? "" : ids}`;
 }
 
+let arrivals = 0;
+
+// Number episodes as they first reach the page. Row numbers would put all of one store before the next.
+function numberArrivals(episodes) {
+  const known = new Map(data?.episodes.map(({ id, arrival }) => [id, arrival]));
+  for (const episode of [...episodes].sort((a, b) => b.age - a.age)) episode.arrival = known.get(episode.id) ?? arrivals++;
+}
+
 // Show all but the list and the group. Turns get their own pieces, so a group on view outlives its data.
 function show(given, isLive) {
+  numberArrivals(given.episodes);
   data = given;
   const pieces = data.pieces.map(([text, ids, image]) => ({ text, ids, image, thumbnail: data.images[image] }));
   for (const turn of data.episodes.flatMap((episode) => episode.rows).flatMap((row) => row.turns)) {
