@@ -120,8 +120,7 @@ def random_chat(rng, silent_calls):
 @pytest.mark.filterwarnings("ignore:.*leaves out reasoning")
 def test_all_that_the_rows_show_comes_back_once_and_in_order(name):
     tokenizer, _, tools = setting(name, "tools")
-    # Gemma 4 writes the content beside a call after its result, and Muse in a channel that is not parsed.
-    silent_calls = 1 if name in ("trl-gemma4", "trl-muse_spark") else 0.7
+    silent_calls = 1 if name == "trl-gemma4" else 0.7  # it writes the content beside a call after the result
     for seed in range(12):
         try:
             batch = tokenize_chats([random_chat(random.Random(seed), silent_calls)], tokenizer, tools=tools)
