@@ -282,6 +282,8 @@ def test_a_users_own_entry_named_tools_stays_in_info():
 def test_schemas_that_the_prompt_does_not_keep_are_asked_for():
     tokenizer, messages, tools = setting("gptoss", "tools")
     batch = tokenize_chats([messages], tokenizer, tools=tools)
+    assert to_chats(batch, tokenizer)[0].tools == tools
+    batch.info = [None] * len(batch)
     with pytest.raises(ValueError, match=r"Row 0: .*does not keep their schemas.*tools="):
         to_chats(batch, tokenizer)
     with pytest.raises(ValueError, match="not the given ones"):
