@@ -88,6 +88,24 @@ def test_errors_keep_their_type(buffer):
         RayBuffer(use_once())
 
 
+def test_large_batches_cross_nodes_whatever_the_size_of_the_last(buffer):
+    for length in (40_000, 40_000, 120_000, 10, 10):
+        ids = torch.randint(152_000, (2 * length,))
+        batch = Trajectories.from_flat(ids, [0, length, 2 * length], ids >= 0, rows={"group_id": int(ids[0])})
+        buffer.extend(batch)
+        assert buffer.sample(1) == batch
+
+
+def test_a_caller_that_waits_holds_up_no_other(buffer):
+    with ThreadPoolExecutor(1) as judge:
+        buffer.update(buffer.lacking("advantage").keys, advantage=0)
+        lacking = judge.submit(buffer.lacking, "advantage", timeout=60)
+        time.sleep(0.2)
+        keys = buffer.extend(groups(1))
+    assert lacking.result().keys.equal(keys)
+    buffer.sample(1)
+
+
 def test_a_checkpoint_brings_back_what_was_not_yet_drawn(buffer, tmp_path):
     buffer.extend(groups(2))
     buffer.save(tmp_path / "saved")
@@ -104,14 +122,6 @@ def test_a_column_that_only_the_table_declares_survives(buffer):
     drawn, order, _ = buffer.draw(3)
     assert nested_rows(drawn) == nested_rows(batch[[keys.index(key) for key in order.tolist()]])
     assert buffer[-len(batch) :] == batch
-
-
-def test_large_batches_cross_nodes_whatever_the_size_of_the_last(buffer):
-    for length in (40_000, 40_000, 120_000, 10, 10):
-        ids = torch.randint(152_000, (2 * length,))
-        batch = Trajectories.from_flat(ids, [0, length, 2 * length], ids >= 0, rows={"group_id": int(ids[0])})
-        buffer.extend(batch)
-        assert buffer.sample(1) == batch
 
 
 def test_late_fields(buffer):
