@@ -72,6 +72,13 @@ def test_inputs_that_cannot_be_read_by_address_go_to_torch():
 
 
 @torch.no_grad()
+def test_a_nan_survives_rounding_to_bfloat16():
+    weight, x = torch.ones(2, 8, 8, dtype=torch.bfloat16)
+    x[3, 0], x[4, 0] = torch.nan, torch.inf
+    torch.testing.assert_close(linear(weight, None, x), x @ weight.T, equal_nan=True)
+
+
+@torch.no_grad()
 def test_a_hook_may_swap_the_weight():
     module, x = torch.nn.Linear(512, 256, bias=False), torch.randn(5, 512)
     module.register_forward_pre_hook(lambda layer, _: setattr(layer.weight, "data", torch.zeros(256, 512)))

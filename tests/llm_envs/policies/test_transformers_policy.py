@@ -157,6 +157,26 @@ def test_replies_join_and_leave_a_running_batch():
     assert counts == [2, 2, 4] + [1] * 9
 
 
+def test_a_request_joins_a_long_reply_at_once_and_a_cancelled_one_leaves(monkeypatch):
+    monkeypatch.setattr("llm_envs.policies.transformers.policy._BURST_SECONDS", 1e9)
+    model = tiny_model(max_position_embeddings=10**6)
+    counts, policy = count_tokens(model), policy_of(model, endless(max_new_tokens=2000))
+
+    async def play():
+        long = asyncio.create_task(policy.generate(Request([3], 0)))
+        while len(counts) < 3:
+            await asyncio.sleep(0.001)
+        await policy.update_weights(model, 1)
+        await policy.generate(Request([4], 0, max_new_tokens=2))
+        assert not long.done()
+        await asyncio.sleep(0.01)
+        long.cancel()
+        await policy._driver
+
+    asyncio.run(play())
+    assert len(counts) < 2000
+
+
 def test_the_cache_levels_off(llama):
     policy = policy_of(llama, endless(max_new_tokens=1), cache_tokens=50)
     for first in range(60):

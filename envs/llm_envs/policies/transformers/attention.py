@@ -12,14 +12,11 @@ import torch.nn.functional as F
 from llm_data.kernels.devices import upload
 from llm_data.models.mixing import Mixer, Options, Rule, StandInMask
 from llm_data.models.recurrent import Site, Step
-from llm_envs.policies.transformers.cpu.launch import bits_of, kernel, openmp, readable
+from llm_envs.policies.transformers.cpu.launch import ONLY_AVX2, bits_of, kernel, openmp, readable
 from llm_envs.policies.transformers.images import Lookahead
 from llm_envs.policies.transformers.plan import FEW_QUERIES, Bucket, Plan
 
 Recurrence = Callable[[Step, Sequence[torch.Tensor]], torch.Tensor]
-
-# Without AVX-512, torch's attention on x86 is several times as slow in 16 bits as in 32.
-_NATIVE_HALVES = torch.backends.cpu.get_cpu_capability() != "AVX2"
 
 
 class DecodeStep(Mixer):
@@ -109,19 +106,20 @@ class _Mask(StandInMask):
         q, k, v = _take(query, bucket.queries), _take(keys, bucket.nodes), _take(values, bucket.nodes)
         blocks, heads, count, _ = q.shape
         shared_by = heads // k.shape[1]
-        if q.is_cpu and q.itemsize < 4 and not _NATIVE_HALVES:
+        if q.is_cpu and q.itemsize < 4 and ONLY_AVX2:
             q, k, v = q.float(), k.float(), v.float()
         if few := count <= FEW_QUERIES:  # Heads that share keys become extra queries: no key is copied.
             q, repeats = q.reshape(blocks, k.shape[1], shared_by * count, -1), shared_by
         else:
             k, v, repeats = k.repeat_interleave(shared_by, 1), v.repeat_interleave(shared_by, 1), 1
-        bias = self._bias(bucket, repeats, q, ahead)
         # On CUDA, SDPA may choose cuDNN, which plans anew for each shape, and keys grow at every step.
         # The switch that forbids it is global, so it would reach a trainer on another thread.
-        if options.softcap is None and options.sinks is None and (q.is_cpu or not few):
-            output = F.scaled_dot_product_attention(q, k, v, bias, scale=options.scale)
+        if options.softcap is not None or options.sinks is not None or (few and not q.is_cpu):
+            output = _unfused_attention(q, k, v, self._bias(bucket, repeats, q, ahead), options)
         else:
-            output = _unfused_attention(q, k, v, bias, options)
+            causal = bucket.whole and not few and self._rule is None and ahead is None  # half the work
+            bias = None if causal else self._bias(bucket, repeats, q, ahead)
+            output = F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=options.scale)
         return output.reshape(blocks, heads, count, -1).transpose(1, 2).flatten(0, 1).to(query.dtype)
 
     def _visible(self, bucket: Bucket, ahead: torch.Tensor | None) -> torch.Tensor:

@@ -16,11 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from llm_envs.policies.transformers.cpu.launch import kernel, openmp, readable
+from llm_envs.policies.transformers.cpu.launch import ONLY_AVX2, kernel, openmp, readable
 
 MIN_WEIGHTS = 1 << 16  # Smaller layers stay in the processor's cache, where repacking is cheap.
-# With AVX-512, torch's own kernels are the faster once there are many rows.
-MAX_ROWS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX2" else 64
+# The most rows for the kernel, by the bytes of a weight. Past that, repacking pays for itself.
+_MAX_ROWS = {4: 256, 2: math.inf} if ONLY_AVX2 else {4: 64, 2: 64}
 
 
 def faster_products(module: nn.Module) -> Callable[..., Any] | None:
@@ -55,7 +55,8 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | Non
     """None where the kernel cannot read ``x``. With ``ends``, each of several matrices takes its own rows."""
     *groups, outputs, inputs = weight.shape
     dtype, rows = weight.dtype, x.numel() // inputs
-    if not (readable(x) and x.dtype is dtype and 0 < rows <= MAX_ROWS * math.prod(groups) and openmp()):
+    most = _MAX_ROWS[dtype.itemsize] * math.prod(groups)
+    if not (0 < rows <= most and readable(x) and x.dtype is dtype and openmp()):
         return None
     *leading, width = x.shape
     if width != inputs or torch.is_autocast_enabled("cpu"):

@@ -38,6 +38,7 @@ class Bucket(NamedTuple):
     nodes: torch.Tensor  # [block, K]
     key_positions: torch.Tensor  # [block, K]
     on_path: torch.Tensor  # [block, Q, K] whether the key belongs to the query's sequence
+    whole: bool = False  # whether each block is one sequence, all of whose tokens are queries
 
 
 @dataclass(slots=True)
@@ -98,7 +99,8 @@ def _bucket(blocks: list[_Block], order: Ints, first_output: int, device: torch.
         nodes[b, k:] = nodes[b, 0]  # An entry that was never written may hold NaN, which no mask hides.
         on_path[b, q:, 0] = True  # The padding's result is ignored, but must be finite.
     arrays = queries, query_positions, nodes, key_positions, on_path
-    return Bucket(*(upload(torch.from_numpy(array), device) for array in arrays))
+    whole = all(len(block.runs) == 1 and block.queries == block.keys for block in blocks)
+    return Bucket._make([*(upload(torch.from_numpy(array), device) for array in arrays), whole])
 
 
 class Plan:

@@ -1,7 +1,9 @@
 """``TransformersPolicy``: requests join a running batch, advance a token a step, and leave when done."""
 
 import asyncio
+import functools
 import threading
+import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +38,8 @@ from llm_envs.threads.compute import compute
 
 # Episodes that start together reach the policy within this many turns of the event loop of one another.
 _QUIET_TURNS = 8
+# While nothing happens, steps follow one another for this long, which saves a change of threads for each.
+_BURST_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -106,6 +110,7 @@ class TransformersPolicy:
         self._stop_ids = default_stop_ids(self.tokenizer, eos_ids(model))
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         self._pending: dict[Sequence, _Pending] = {}
+        self._updates_waiting = 0
         self._driver: asyncio.Task[None] | None = None
         # The lock guards what follows, and makes a weight update fall between two steps.
         self._lock = threading.RLock()
@@ -139,7 +144,11 @@ class TransformersPolicy:
                 the policy's own model is loaded into a private copy. Weights that do not fit change nothing.
             version: what the tokens that they sample carry.
         """
-        await compute(lambda: self._load(weights, version))
+        self._updates_waiting += 1
+        try:
+            await compute(lambda: self._load(weights, version))
+        finally:
+            self._updates_waiting -= 1
 
     def snapshot(self) -> None:
         """Sample from a copy of the model from now on, so that the model may be trained meanwhile."""
@@ -201,7 +210,7 @@ class TransformersPolicy:
         was_idle = True
         while running := await self._next_batch():
             try:
-                ended = await compute(lambda: self._step(running, was_idle))  # noqa: B023
+                ended = await compute(functools.partial(self._steps, running, len(self._pending), was_idle))
             except Exception as error:
                 ended = dict.fromkeys(running, error)
             was_idle = False
@@ -222,6 +231,17 @@ class TransformersPolicy:
             for _ in range(_QUIET_TURNS):
                 await asyncio.sleep(0)
         return dict(zip(self._pending, list(self._pending.values())[: self._max_batch_size], strict=False))
+
+    def _steps(
+        self, running: dict[Sequence, _Pending], requests: int, was_idle: bool
+    ) -> dict[Sequence, Reply | Exception]:
+        """Step until a reply ends, the number of ``requests`` changes, weights arrive or time is up."""
+        deadline = time.monotonic() + _BURST_SECONDS
+        while not (ended := self._step(running, was_idle)):
+            if len(self._pending) != requests or self._updates_waiting or time.monotonic() > deadline:
+                break
+            was_idle = False
+        return ended
 
     @torch.inference_mode()
     def _step(self, running: dict[Sequence, _Pending], was_idle: bool) -> dict[Sequence, Reply | Exception]:

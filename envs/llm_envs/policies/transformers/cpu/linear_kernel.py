@@ -1,8 +1,11 @@
-"""``y = x @ w.T + bias``, reading ``w`` in place and ahead of its use.
+"""``y = x @ w.T + bias``, reading ``w`` in place.
 
 ``x`` is packed into *panels* of 16, 8, 4 or 2 rows. A vector of 16 lanes holds the next 1, 2, 4 or 8 numbers
 of each row of a panel, and is multiplied by as many weights, repeated. A *tile* does that for 6 rows of
 ``w``: 6 sums, the inputs and a weight fill the registers of AVX2, and no lane is idle however few the rows.
+
+Those 6 rows lie far apart, and the next tile takes the row after each. The processor then prefetches 6 long
+streams by itself, and reads memory faster than it does one stream, even with prefetch instructions.
 """
 
 from collections.abc import Callable
@@ -12,10 +15,8 @@ from numba.extending import register_jitable
 
 from llm_envs.policies.transformers.cpu.simd import (
     FLOAT32,
-    LINE,
     Vectors,
     allocate,
-    convert,
     inlined,
     int32s,
     release,
@@ -28,8 +29,8 @@ TILE, LANES = 6, 16
 _PACKED_BYTES = 1 << 18  # A block of panels stays in the second-level cache while the weights pass.
 
 
-def _for_each_height(v: Vectors, height: Any, emit: Callable[[int], None]) -> None:
-    for rows in (16, 8, 4, 2):
+def _for_each_height(v: Vectors, kind: int, height: Any, emit: Callable[[int], None]) -> None:
+    for rows in (16, 8, 4, 2) if kind == FLOAT32 else (8, 4, 2):
         with v.ir.if_then(v.ir.icmp_signed("==", height, height.type(rows))):
             emit(rows)
 
@@ -49,43 +50,46 @@ def _pack(v: Vectors, kind: int, height: Any, left: Any, x: Any, inputs: Any, pa
             parts = [v.load(v.at(source, loop.index, width * size), width, kind) for source in sources]
             v.store(v.at(panel, loop.index, 4 * LANES), v.join(parts))
 
-    _for_each_height(v, height, emit)
+    _for_each_height(v, kind, height, emit)
 
 
 @inlined(constants=1)
-def _tile(v: Vectors, kind: int, height: Any, left: Any, reads: Any, writes: Any, prefetches: Any) -> None:
-    panel, w, inputs = (v.ir.extract_value(reads, i) for i in range(3))
-    y, y_stride, bias = (v.ir.extract_value(writes, i) for i in range(3))
-    ahead, pace = (v.ir.extract_value(prefetches, i) for i in range(2))
+def _tile(v: Vectors, kind: int, height: Any, left: Any, panel: Any, addresses: Any, sizes: Any) -> None:
+    """The tile's rows of ``w``, and so its columns of ``y`` and ``bias``, lie ``apart``."""
+    w, bias, y = (v.ir.extract_value(addresses, i) for i in range(3))
+    inputs, outputs, apart = (v.ir.extract_value(sizes, i) for i in range(3))
+    size = size_of(kind)
+    streams = [v.at(w, v.ir.mul(apart, inputs), n * size) for n in range(TILE)]
 
     def emit(rows: int) -> None:
         width = LANES // rows
-        sums = [v.variable(v.full(0, LANES)) for _ in range(TILE)]
+        sums = [v.variable(v.full(0, LANES)) for _ in streams]
+        load = v.loader(width, kind)
         with v.loop(v.ir.udiv(inputs, inputs.type(width))) as loop:
-            v.prefetch(v.at(ahead, loop.index, pace), TILE * width * size_of(kind))
             x = v.load(v.at(panel, loop.index, 4 * LANES), LANES)
-            for n, total in enumerate(sums):
-                weights = v.load(v.at(v.at(w, inputs, 4 * n), loop.index, 4 * width), width)
-                v.ir.store(v.multiply_add(v.repeat(weights, LANES), x, v.ir.load(total)), total)
-        totals = [v.ir.load(total) for total in sums]
-        while (lanes := totals[0].type.count) > rows:
-            totals = [v.ir.fadd(*(v.pick(x, range(odd, lanes, 2)) for odd in (0, 1))) for x in totals]
-        added = v.load(bias, TILE, kind)
-        for m, target in enumerate(_row_addresses(v, y, y_stride, rows, left)):
-            v.store(target, v.ir.fadd(v.join([v.pick(x, [m]) for x in totals]), added), kind)
+            for stream, total in zip(streams, sums, strict=True):
+                weights = v.repeat(load(v.at(stream, loop.index, width * size)), LANES)
+                v.ir.store(v.multiply_add(weights, x, v.ir.load(total)), total)
+        targets = _row_addresses(v, y, v.ir.mul(outputs, outputs.type(size)), rows, left)
+        for n, total in enumerate(sums):
+            while (lanes := (x := v.ir.load(total)).type.count) > rows:
+                total = v.variable(v.ir.fadd(*(v.pick(x, range(odd, lanes, 2)) for odd in (0, 1))))
+            with v.ir.if_then(v.ir.icmp_signed("!=", bias, bias.type(0))):
+                v.ir.store(v.ir.fadd(x, v.load(v.at(bias, apart, n * size), 1, kind, rows)), total)
+            column = v.rounded(v.ir.load(total), kind)
+            for m, target in enumerate(targets):
+                v.store(v.at(target, apart, n * size), v.pick(column, [m]), kind)
 
-    _for_each_height(v, height, emit)
-
-
-@inlined()
-def _clear(v: Vectors, address: Any) -> None:
-    v.store(address, v.full(0, TILE))
+    _for_each_height(v, kind, height, emit)
 
 
 @register_jitable
-def _height(left: int) -> int:
-    """The rows of the next panel. Each row costs the same in any panel, so few are wasted."""
-    return 16 if left > 12 else 8 if left > 6 else 4 if left > 2 else 2
+def _height(kind: int, left: int) -> int:
+    """The rows of the next panel. Each row costs the same in any panel, so few are wasted.
+
+    Weights of 16 bits cannot be repeated one at a time as cheaply, so their panels have at most 8 rows.
+    """
+    return 16 if left > 12 and kind == FLOAT32 else 8 if left > 6 else 4 if left > 2 else 2
 
 
 def specialised(kind: int) -> Callable[[Any], None]:
@@ -102,15 +106,16 @@ def specialised(kind: int) -> Callable[[Any], None]:
         block = min(max(_PACKED_BYTES // (4 * inputs * LANES), 1), -(-rows // LANES)) * LANES
         groups = groups if ends else -(-rows // block)
         shares = min(threads, -(-8 * threads // groups))
-        share = -(-outputs // (shares * TILE)) * TILE
-        panels = allocate(4 * inputs * (block + TILE) + LINE)
-        widened, zeros = panels + 4 * inputs * block, panels + 4 * inputs * (block + TILE)
-        _clear(zeros)
+        share = min(-(-outputs // (shares * TILE)), outputs // TILE) * TILE
+        shares = -(-outputs // share)
+        panels = allocate(4 * inputs * block)
         while True:
             ticket = take_ticket(task)
             if ticket >= groups * shares:
                 break
             group, start = ticket // shares, ticket % shares * share
+            apart = -(-min(share, outputs - start) // TILE)
+            start = min(start, outputs - apart * TILE)  # A few results may be stored twice, alike.
             matrix, first, last = w, group * block, (group + 1) * block
             if ends:
                 matrix = w + group * outputs * row_bytes
@@ -118,23 +123,17 @@ def specialised(kind: int) -> Callable[[Any], None]:
             for top in range(first, min(last, rows), block):
                 count, m = min(block, min(last, rows) - top), 0
                 while m < count:
-                    height = _height(count - m)
+                    height = _height(kind, count - m)
                     _pack(kind, height, count - m, x + (top + m) * row_bytes, inputs, panels + 4 * inputs * m)
                     m += height
-                pace = -(-TILE * size * LANES // m)  # The panels prefetch the next tile between them.
-                for column in range(start, min(start + share, outputs), TILE):
-                    n = min(column, outputs - TILE)  # The last tile overlaps the one before.
-                    tile = matrix + n * row_bytes
-                    ahead, m = tile + TILE * row_bytes, 0
-                    if kind != FLOAT32:
-                        convert(kind, FLOAT32, tile, widened, TILE * inputs)
-                        tile = widened
+                for n in range(start, start + apart):
+                    m = 0
                     while m < count:
-                        height, target = _height(count - m), y + ((top + m) * outputs + n) * size
-                        reads = panels + 4 * inputs * m, tile, inputs
-                        writes = target, outputs * size, bias + n * size if bias else zeros
-                        _tile(kind, height, count - m, reads, writes, (ahead, pace))
-                        ahead, m = ahead + pace * inputs * height // LANES, m + height
+                        height, target = _height(kind, count - m), y + ((top + m) * outputs + n) * size
+                        addresses = matrix + n * row_bytes, bias + n * size if bias else 0, target
+                        sizes = inputs, outputs, apart
+                        _tile(kind, height, count - m, panels + 4 * inputs * m, addresses, sizes)
+                        m += height
         release(panels)
 
     return multiply

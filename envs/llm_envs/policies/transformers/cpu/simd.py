@@ -58,26 +58,49 @@ class Vectors:
         """``launch.bits_of``, undone, as a vector of one."""
         return self.ir.bitcast(self.ir.trunc(bits, INT), ir.VectorType(FLOAT, 1))
 
-    def load(self, address: Any, length: int, kind: int = FLOAT32) -> Any:
-        stored, floats = ir.VectorType(_STORED[kind], length), ir.VectorType(FLOAT, length)
+    def load(self, address: Any, length: int, kind: int = FLOAT32, lanes: int = 0) -> Any:
+        """``length`` numbers, repeated to fill ``lanes``."""
+        lanes = lanes or length
+        stored, floats = ir.VectorType(_STORED[kind], length), ir.VectorType(FLOAT, lanes)
         x = self.ir.load(self.ir.inttoptr(address, stored.as_pointer()), align=size_of(kind))
         if kind == BFLOAT16:
-            bits = self.ir.zext(x, ir.VectorType(INT, length))
-            return self.ir.bitcast(self.ir.shl(bits, self.full(16, length, INT)), floats)
-        return self.ir.fpext(x, floats) if kind == FLOAT16 else x
+            bits = self.ir.zext(self.repeat(x, lanes), ir.VectorType(INT, lanes))
+            return self.ir.bitcast(self.ir.shl(bits, self.full(16, lanes, INT)), floats)
+        return self.ir.fpext(self.repeat(x, lanes), floats) if kind == FLOAT16 else self.repeat(x, lanes)
 
-    def store(self, address: Any, x: Any, kind: int = FLOAT32) -> None:
-        """Rounds to the nearest value, and a tie to the even one."""
+    def loader(self, length: int, kind: int) -> Callable[[Any], Any]:
+        """``load`` into 8 lanes, for an inner loop. In bfloat16, ``length`` is at least 2."""
+        config: Any = numba.config  # A user may have numba compile for a processor without AVX2.
+        if kind != BFLOAT16 or config.CPU_NAME or config.CPU_FEATURES is not None or not config.ENABLE_AVX:
+            return lambda address: self.load(address, length, kind, 8)
+        # One broadcast and one shuffle of bytes. If LLVM could see the order, it would choose three or more.
+        b, order = self.ir, [n for i in range(8) for n in (-1, -1, i % length * 2, i % length * 2 + 1)]
+        octets = ir.VectorType(ir.IntType(8), 32)
+        hidden = b.asm(ir.FunctionType(octets, [octets]), "", "=x,0", [octets(order)], False)
+
+        def load(address: Any) -> Any:
+            pairs = b.bitcast(self.load(address, length // 2, FLOAT32, 8), octets)
+            return b.bitcast(
+                self.call("llvm.x86.avx2.pshuf.b", octets, pairs, hidden), ir.VectorType(FLOAT, 8)
+            )
+
+        return load
+
+    def rounded(self, x: Any, kind: int) -> Any:
+        """As ``kind`` stores it: the nearest value, and of two the even one."""
         b, length = self.ir, x.type.count
         stored = ir.VectorType(_STORED[kind], length)
-        if kind == BFLOAT16:
-            one, shift, half, nan = (self.full(n, length, INT) for n in (1, 16, 0x7FFF, 0x7FC0))
-            bits = b.bitcast(x, one.type)
-            rounded = b.lshr(b.add(b.add(bits, half), b.and_(b.lshr(bits, shift), one)), shift)
-            x = b.trunc(b.select(b.fcmp_unordered("uno", x, x), nan, rounded), stored)
-        elif kind == FLOAT16:
-            x = b.fptrunc(x, stored)
-        b.store(x, b.inttoptr(address, stored.as_pointer()), align=size_of(kind))
+        if kind != BFLOAT16:
+            return b.fptrunc(x, stored) if kind == FLOAT16 else x
+        one, shift, half, nan = (self.full(n, length, INT) for n in (1, 16, 0x7FFF, 0x7FC0))
+        bits = b.bitcast(x, one.type)
+        nearest = b.lshr(b.add(b.add(bits, half), b.and_(b.lshr(bits, shift), one)), shift)
+        return b.trunc(b.select(b.fcmp_unordered("uno", x, x), nan, nearest), stored)
+
+    def store(self, address: Any, x: Any, kind: int = FLOAT32) -> None:
+        """Rounds ``x``, unless it is rounded already."""
+        x = self.rounded(x, kind) if x.type.element == FLOAT else x
+        self.ir.store(x, self.ir.inttoptr(address, x.type.as_pointer()), align=size_of(kind))
 
     def prefetch(self, address: Any, size: int) -> None:
         for offset in range(0, size, LINE):
