@@ -2,10 +2,9 @@
 
 Chats of four turns and about 190 tokens, in JSONL, with SmolLM2's tokenizer. `llm-replay import` runs in a
 warm process, so start-up does not flatter its scaling. Its peer loads the file with `datasets` and maps
-batched `apply_chat_template` over it, and does not flush its output to the disk as we do. For masks it is
-given the template with generation marks added, and its ids and masks are checked equal to ours. The Parquet
-batch is 2,048 rows of 512 tokens; the peer starts from the same table, already in Arrow, and reads it back as
-tensors.
+batched `apply_chat_template` over it. On equal work it gets the template with generation marks added, and
+flushes its output to the disk as we do; its ids and masks are checked equal to ours. The Parquet batch is
+2,048 rows of 512 tokens; the peer starts from the same table, already in Arrow, and reads it back as tensors.
 """
 
 import json
@@ -19,6 +18,7 @@ import torch
 
 from benchmarks.peers.harness import Remote, Row, interleave, race
 from llm_data import Trajectories, tokenize_chats
+from llm_data.durable import sync_path
 from llm_data.files import read_trajectories, to_arrow, write_trajectories
 from llm_replay.cli import importing
 from llm_replay.cli.main import build_parser
@@ -69,7 +69,11 @@ def datasets_importer(path, tokenizer, *, masks):
     def work(read=len):
         with tempfile.TemporaryDirectory() as cache:
             data = datasets.Dataset.from_json(str(path), cache_dir=cache)
-            return read(data.map(tokenize, batched=True, remove_columns=["messages"], new_fingerprint="ids"))
+            data = data.map(tokenize, batched=True, remove_columns=["messages"], new_fingerprint="ids")
+            if masks:
+                sync_path(output := Path(data.cache_files[0]["filename"]))
+                sync_path(output.parent)
+            return read(data)
 
     theirs, ours = work(datasets.Dataset.to_dict), tokenize_chats(path, tokenizer).tokens
     assert list(chain(*theirs["input_ids"])) == ours.ids.tolist()
@@ -87,7 +91,7 @@ def import_rows(folder):
     saved = str(folder / "tokenizer")  # so that the two processes do not each ask the hub for it
     tokenizer.save_pretrained(saved)
     with Remote(importer, str(small), saved) as once, Remote(importer, str(large), saved) as tenfold:
-        for masks, case in [(True, "both make masks"), (False, "the peer makes no masks")]:
+        for masks, case in [(True, "equal work"), (False, "the peer makes no masks")]:
             peers = {"datasets": datasets_importer(small, tokenizer, masks=masks)}
             yield race(f"import {RECORDS:,} chats, {case}", once, peers, seconds=3)
         times = interleave({"once": once, "tenfold": tenfold}, seconds=0)

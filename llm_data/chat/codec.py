@@ -29,7 +29,7 @@ class Encoded(NamedTuple):
 
     def around(self, position: int) -> tuple[int, int, int]:
         """How many tokens start before ``position``, and the span of one that crosses it, or an empty one."""
-        index = bisect_left(range(len(self.ids)), (position,), key=self.span)
+        index = bisect_left(range(len(self.ids)), (position, 0), key=self.span)
         start, stop = self.span(index - 1) if index else (0, 0)
         return (index, start, stop) if stop > position else (index, position, position)
 
