@@ -67,8 +67,8 @@ def load():
 
 
 def reward(text):
-    """No reply reaches an answer in so few tokens. This varies within a group, so there is a gradient."""
-    return len(text) / 100
+    """No reply reaches an answer in so few tokens. This varies within a group, and is never its mean."""
+    return len(text) ** 0.5
 
 
 def updater(model):

@@ -20,7 +20,7 @@ from llm_data.models.parts import ModelParts
 from llm_data.models.swapping import swapped
 
 # With fewer slots, fewer unread ones, or a smaller embedding, a shortcut costs about what it saves.
-_LEAST_SLOTS, _LEAST_UNREAD_SHARE, _LEAST_EMBEDDING = 256, 1 / 8, 2**22
+_LEAST_SLOTS, _LEAST_UNREAD_SHARE, _LEAST_EMBEDDING = 512, 1 / 8, 2**22
 
 
 @dataclass(frozen=True, slots=True)
