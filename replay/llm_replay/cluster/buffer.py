@@ -45,7 +45,7 @@ class RayBuffer:
             default, one CPU.
     """
 
-    _drawn_bytes = 0
+    _last_bytes = _peak_bytes = 0
 
     def __init__(
         self,
@@ -121,14 +121,16 @@ class RayBuffer:
         """As ``ReplayBuffer.draw``."""
         options = {"rows": rows, "tokens": tokens, "version": version, "beta": beta}
         with stage("buffer"):
-            # Ray must be told the number of values to return, so the last draw's size stands for this one's.
-            if count := self._slices_for(self._drawn_bytes * 5 // 4):
+            # Ray must be told the number of values to return, and a spare one costs nearly as much as a full
+            # one. So this draw is taken to be a little over the last, but not over the recent peak.
+            if count := self._slices_for(min(self._last_bytes * 5 // 4, self._peak_bytes)):
                 drawn = self._ask_patiently("draw_in_slices", timeout, count, n, returns=count + 1, **options)
                 (rest, keys, weights), *slices = drawn
                 parcels = Parcels.of(joined(rest, slices))
             else:
                 parcels, keys, weights = self._ask_patiently("draw", timeout, n, **options)
-            self._drawn_bytes = 0 if self._shards else len(parcels.encoded[0].rows.data)
+            self._last_bytes = 0 if self._shards else len(parcels.encoded[0].rows.data)
+            self._peak_bytes = max(self._last_bytes, self._peak_bytes * 99 // 100)
             return Sample(self._unpack(parcels), torch.tensor(keys), torch.tensor(weights))
 
     def update_priorities(self, keys: Tensor | ArrayLike, priorities: Tensor | ArrayLike) -> None:
