@@ -1,20 +1,14 @@
-"""One of two ranks on gloo. Run with ``RANK FOLDER``, it saves the gradient of each case there."""
-
-import sys
-from datetime import timedelta
-from pathlib import Path
+"""Cases for two ranks, each with the gradient that it gives."""
 
 import peft
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from llm_data import score
 from llm_data.objectives.policy import policy_loss
 from tests.llm_data.scoring.models import flat_gradient, forest, gradient, tiny_model, weighted
 from tests.llm_data.scoring.test_hybrids import hybrid
+from tests.ranks import fsdp
 
 
 def rollouts():
@@ -28,13 +22,6 @@ def train(model, pieces, reduction):
     for micro in pieces:
         policy_loss(score(model, micro), micro, reduction=reduction).loss.backward()
     return flat_gradient(model)
-
-
-def fsdp(model, *units, **precision):
-    mesh = init_device_mesh("cpu", (2,))
-    for unit in (*units, model):
-        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(**precision))
-    return model
 
 
 def fsdp_layers(model):
@@ -111,19 +98,10 @@ def on_one_batch():
     }
 
 
-def main(rank, folder):
-    torch.set_num_threads(1)
-    store = (folder / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=90), world_size=2, rank=rank)
+def on_a_rank(rank):
     batch = rollouts()
     gradients = {
         name: train(wrap(tiny_model(kind)), cut(batch, rank), reduction)
         for name, (kind, wrap, cut, reduction) in CASES.items()
     }
-    torch.save(gradients | on_one_batch(), folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    return gradients | on_one_batch()

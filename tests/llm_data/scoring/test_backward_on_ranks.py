@@ -1,10 +1,6 @@
 """Two ranks that walk unequal trees get the whole batch's gradient, from one reduction."""
 
-from datetime import timedelta
-
 import pytest
-import torch
-import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.nn.parallel import DistributedDataParallel
@@ -13,6 +9,7 @@ from llm_data import backward, policy_loss
 from tests.llm_data.scoring.models import assert_same_gradient, flat_gradient, tiny_model
 from tests.llm_data.scoring.ranks import fsdp_layers, fsdp_with_checkpointing_and_a_sharded_head
 from tests.llm_data.scoring.test_backward import plain, rollouts
+from tests.ranks import on_two_ranks
 
 
 def grpo(scores, batch):
@@ -48,11 +45,7 @@ def batch_with_idle_rows():
     return batch
 
 
-def on_a_rank(rank, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", (folder / "store").as_uri(), timedelta(seconds=60), world_size=2, rank=rank
-    )
+def on_a_rank(rank):
     batch, results, reductions = batch_with_idle_rows(), {}, []
     reduce = _fsdp_param_group.foreach_reduce
     _fsdp_param_group.foreach_reduce = lambda *args, **kwargs: reductions.append(1) or reduce(*args, **kwargs)
@@ -64,16 +57,13 @@ def on_a_rank(rank, folder):
             model.zero_grad(), reductions.clear()
             backward(model, own, loss, budget, reference=reference, shard=shard)
             results[wrapper, name] = flat_gradient(model), len(reductions)
-    torch.save(results, folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
+    _fsdp_param_group.foreach_reduce = reduce
+    return results
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(on_a_rank, (folder,), nprocs=2)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+def results():
+    return on_two_ranks(on_a_rank)
 
 
 @pytest.mark.parametrize("work", WORK)

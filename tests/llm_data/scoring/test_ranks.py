@@ -1,30 +1,16 @@
 """Two ranks with unequal tokens get the gradient of one process on the whole batch."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from tests.llm_data.scoring import ranks
 from tests.llm_data.scoring.models import assert_same_gradient, tiny_model
+from tests.ranks import on_two_ranks
 
 
 @pytest.fixture(scope="module")
-def gradients(tmp_path_factory, pytestconfig):
-    folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    commands = [[sys.executable, "-m", ranks.__name__, str(rank), str(folder)] for rank in range(2)]
-    processes = [
-        subprocess.Popen(command, env=environment, cwd=pytestconfig.rootpath) for command in commands
-    ]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+def gradients():
+    return on_two_ranks(ranks.on_a_rank)
 
 
 @pytest.mark.filterwarnings("ignore::llm_data.SlowScoringWarning")

@@ -1,19 +1,15 @@
 """Images, kept sets, routes and teachers under DDP and FSDP2, where only one rank's rows may have them."""
 
-from datetime import timedelta
-
 import pytest
-import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from llm_data import Trajectories, backward, distillation_loss, reduce_loss, score
 from tests.llm_data.scoring.models import assert_same_gradient, flat_gradient, forest, gradient, tiny_model
-from tests.llm_data.scoring.ranks import fsdp
 from tests.llm_data.scoring.test_distillation import with_top_k
 from tests.llm_data.scoring.test_images import ROWS
 from tests.llm_data.scoring.test_routes import mixture, recorded
 from tests.llm_data.scoring.test_support import with_sets
+from tests.ranks import fsdp, on_two_ranks
 from tests.vision import image_batch, tiny_processor, tiny_vision_model
 
 pytestmark = pytest.mark.slow
@@ -61,11 +57,7 @@ def sharded(model):
     return fsdp(model, *units)
 
 
-def on_a_rank(rank, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", (folder / "store").as_uri(), timedelta(seconds=90), world_size=2, rank=rank
-    )
+def on_a_rank(rank):
     results = {}
     for name, case in CASES.items():
         for wrapper, budget in RUNS:
@@ -79,16 +71,12 @@ def on_a_rank(rank, folder):
                 model.zero_grad()
                 backward(model, rows[rank], loss, budget, **keywords)
             results[name, wrapper, budget] = flat_gradient(model)
-    torch.save(results, folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
+    return results
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(on_a_rank, (folder,), nprocs=2)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+def results():
+    return on_two_ranks(on_a_rank)
 
 
 @pytest.mark.parametrize("name", CASES)
