@@ -60,15 +60,10 @@ def require_fsdp2_alone(model: nn.Module) -> None:
         raise ValueError("The sharded model is on the meta device. Load its weights first.")
 
 
-def whole(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """All of a tensor. If it is sharded, every rank must call this, and gets it on the mesh's device."""
+def whole(tensor: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """All of a tensor. If it is sharded, every rank must call this, and gathers it on its ``device``."""
     with torch.inference_mode(False), torch.no_grad():
-        tensor = tensor.detach()
-        gathered: Tensor = (
-            tensor.to(tensor.device_mesh.device_type, dtype).full_tensor()
-            if is_dtensor(tensor)
-            else tensor.to(dtype=dtype)
-        )
+        gathered: Tensor = tensor.detach().to(device, dtype).full_tensor() if is_dtensor(tensor) else tensor
     return gathered
 
 

@@ -53,16 +53,22 @@ class _Sender(base.TrainerWeightTransferEngine):
 
     @classmethod
     def trainer_init(cls, init_info, *, client, source=None):
-        client.init_weight_transfer_engine({"path": init_info.path})
-        sender = cls(client=client, source=source)
+        if init_info.is_sender:
+            client.init_weight_transfer_engine({"path": init_info.path})
+        sender = cls(client=client, source=source, is_sender=init_info.is_sender)
         sender.path = init_info.path
         return sender
 
     def send_weights(self):
-        save_file(dict(iter(self.source)), self.path)
-        self.client.start_weight_update()
-        self.client.update_weights({"names": [tensor.name for tensor in self.source.metadata()]})
-        self.client.finish_weight_update()
+        names = [tensor.name for tensor in self.source.metadata()]
+        if self.is_sender:
+            self.client.start_weight_update()
+        tensors = dict(iter(self.source))
+        assert list(tensors) == names
+        if self.is_sender:
+            save_file(tensors, self.path)
+            self.client.update_weights({"names": names})
+            self.client.finish_weight_update()
 
 
 factory.WeightTransferEngineFactory.register_engine(BACKEND, _Receiver)

@@ -1,6 +1,7 @@
 """A collector whose groups are played by Ray actors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from llm_envs.cluster.pool import Pool, PoolSettings
 from llm_envs.collectors.base import BaseCollector
 from llm_envs.collectors.model_watch import ModelWatch
 from llm_envs.collectors.schedule import Schedule
+from llm_envs.collectors.scheduler import Scheduler
 from llm_envs.environments.env import Env
+from llm_envs.policies.peers import Peers
 from llm_envs.policies.protocol import Policy, Sampling
 from llm_envs.policies.weights import Weights
 from llm_envs.threads.loop import run
@@ -25,6 +28,7 @@ class RayCollector(BaseCollector):
     Args:
         env: the environment, of which each worker gets a copy.
         policies: one function for each worker, which builds that worker's policy: ``[make_policy] * 8``.
+            A rank of a sharded ``weights`` may have none. It takes part in updates, and gets empty batches.
         actor_options: Ray's options for each worker, such as ``{"num_gpus": 1}``. By default, one CPU.
         retries: how often one group is played again, or one worker started again, before giving up.
         start_timeout: the most seconds for a worker to find room on the cluster and build its policy.
@@ -51,7 +55,8 @@ class RayCollector(BaseCollector):
         retries: int = 3,
         start_timeout: float = 900.0,
     ) -> None:
-        if not isinstance(policies, Sequence) or not policies or not all(map(callable, policies)):
+        is_list = isinstance(policies, Sequence) and all(map(callable, policies))
+        if not is_list or (not policies and Peers.of(weights).alone):
             raise TypeError("policies is a list with a function for each worker, such as [make_policy] * 2")
         if retries < 0:
             raise ValueError(f"retries must be at least 0, got {retries}")
@@ -70,6 +75,8 @@ class RayCollector(BaseCollector):
         options = {"num_cpus": 1, **(actor_options or {})}
         self._pool = Pool(env, policies, PoolSettings(options, retries, start_timeout))
         super().__init__(env, self._pool, schedule, device, ModelWatch())
+        if not policies:
+            self._scheduler = Scheduler(self._pool, 0, replace(schedule, epochs=1))
         try:
             run(self._pool.start())
             if weights is not None:

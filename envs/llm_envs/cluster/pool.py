@@ -19,6 +19,8 @@ from llm_envs.cluster.broadcast import Broadcast, publish
 from llm_envs.cluster.worker import Worker
 from llm_envs.collectors.player import Job
 from llm_envs.environments.env import Env
+from llm_envs.policies.outgoing import Outgoing, PeftForm
+from llm_envs.policies.peers import Peers
 from llm_envs.policies.protocol import Policy, Sampling
 from llm_envs.policies.weights import Weights
 
@@ -63,15 +65,16 @@ class Pool:
 
     def __init__(self, env: Env, policies: Sequence[Callable[[], Policy]], settings: PoolSettings) -> None:
         self._ray = require("ray", "ray")
-        if not self._ray.is_initialized():
+        if policies and not self._ray.is_initialized():
             raise RuntimeError("Call ray.init first, to choose the cluster that the workers run on")
-        self._env, self._settings, self._failures = self._ray.put(env), settings, env.failures
+        self._env = self._ray.put(env) if policies else None
+        self._settings, self._failures = settings, env.failures
         self._actor_class = self._ray.remote(Worker).options(**{**settings.actor_options, **_FIXED_OPTIONS})
         self._members = [_Member(number, make) for number, make in enumerate(policies)]
         self._serials = itertools.count(1)
         self._broadcasts: list[Broadcast] = []
         """What a new worker needs: the latest whole model, and the latest adapter if one came after it."""
-        self._takes_adapters = False
+        self._peft_form: PeftForm | None = None
         self.sampling: Sampling | None = None
         self.version = self.lost = 0
 
@@ -97,9 +100,16 @@ class Pool:
         raise RuntimeError(f"{1 + self._settings.retries} workers were lost while playing one group. {last}")
 
     async def update_weights(self, weights: Weights, version: int) -> None:
-        new = await asyncio.to_thread(publish, weights, next(self._serials), version, self._takes_adapters)
-        broadcasts = [*(old for old in self._broadcasts if new.is_adapter and not old.is_adapter), new]
-        await self._ask_all("catch_up", broadcasts)
+        outgoing = await asyncio.to_thread(self._meet, weights)
+        async with outgoing.stream.on_all_ranks("sending weights to Ray", gathers=True):
+            broadcasts = []
+            if self._members:
+                new = await asyncio.to_thread(publish, outgoing, next(self._serials), version)
+                broadcasts = [
+                    *(old for old in self._broadcasts if new.is_adapter and not old.is_adapter),
+                    new,
+                ]
+                await self._ask_all("catch_up", broadcasts)
         # Only now, because weights that the workers refused would otherwise fail every later job.
         self._broadcasts, self.version = broadcasts, version
 
@@ -122,6 +132,11 @@ class Pool:
             for member in self._members:
                 self._kill(member)
             self._broadcasts = []
+
+    def _meet(self, weights: Weights) -> Outgoing:
+        """The ranks of a sharded model must gather the same tensors, those without workers too."""
+        forms = Peers.of(weights).exchange("sending weights to Ray", self._peft_form).values()
+        return Outgoing.of(weights, next(filter(None, forms), "state dict"))
 
     async def _ask_all(self, method: str, *args: Any) -> dict[int, Any]:
         """The answer of each worker that is ready and lives to give one."""
@@ -190,7 +205,7 @@ class Pool:
             self._kill(member)
             member.actor = self._actor_class.remote()
             try:
-                self._takes_adapters, sampling = await self._result(
+                self._peft_form, sampling = await self._result(
                     member.actor.start.remote(self._env, member.make_policy)
                 )
             except _WorkerLost as error:

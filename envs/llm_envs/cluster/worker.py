@@ -15,7 +15,9 @@ from llm_envs.cluster.broadcast import Broadcast, unpacked
 from llm_envs.collectors.player import Job
 from llm_envs.environments.env import Env
 from llm_envs.environments.rollout import play_group
+from llm_envs.policies.outgoing import PeftForm
 from llm_envs.policies.protocol import Policy, Sampling, SupportsAdapters, SupportsClose
+from llm_envs.policies.vllm.policy import VLLMPolicy, VLLMServerPolicy
 
 _FIELDS = ("busy", "tokens", "calls")
 
@@ -23,8 +25,8 @@ _FIELDS = ("busy", "tokens", "calls")
 class Worker:
     """Each job names the weights to play it with, so a new worker can take any lost worker's place."""
 
-    async def start(self, env: Env, make_policy: Callable[[], Policy]) -> tuple[bool, Sampling | None]:
-        """Build the policy, and give whether it takes an adapter alone, and its sampling settings.
+    async def start(self, env: Env, make_policy: Callable[[], Policy]) -> tuple[PeftForm, Sampling | None]:
+        """Build the policy, and give what it takes of a PEFT model, and its sampling settings.
 
         This is not ``__init__``, where an error in the user's code would look like a lost worker.
         """
@@ -34,9 +36,8 @@ class Worker:
         self._reported = env.failures.copy()
         self._loading = asyncio.Lock()
         self._timer, self._started = StageTimer(max_spans=1).__enter__(), time.monotonic()
-        takes_adapters = isinstance(self._policy, SupportsAdapters) and self._policy.takes_adapters
         sampling = getattr(self._policy, "sampling", None)
-        return takes_adapters, sampling if isinstance(sampling, Sampling) else None
+        return _peft_form(self._policy), sampling if isinstance(sampling, Sampling) else None
 
     async def catch_up(self, broadcasts: Sequence[Broadcast]) -> None:
         """Load those that are new to this worker."""
@@ -69,11 +70,17 @@ class Worker:
             if broadcast.serial > self._serial:
                 with (
                     stage("weight sync"),
-                    unpacked(broadcast, await broadcast.payload) as weights,
+                    unpacked(broadcast, await asyncio.gather(*broadcast.parts)) as weights,
                     _picklable_errors(),
                 ):
                     await self._policy.update_weights(weights, broadcast.version)
                 self._serial = broadcast.serial
+
+
+def _peft_form(policy: object) -> PeftForm:
+    if isinstance(policy, SupportsAdapters) and policy.takes_adapters:
+        return "adapter"
+    return "merged" if isinstance(policy, VLLMPolicy | VLLMServerPolicy) else "state dict"
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ from llm_envs.collectors.resuming import changes_since, describe_run
 from llm_envs.collectors.schedule import Schedule
 from llm_envs.collectors.scheduler import Counts, Scheduler
 from llm_envs.environments.env import Env
+from llm_envs.policies.peers import Peers
 from llm_envs.policies.weights import Weights
 from llm_envs.threads.loop import run
 
@@ -52,13 +53,16 @@ class BaseCollector:
         schedule: Schedule,
         device: torch.device | str | None,
         watch: ModelWatch,
+        *,
+        in_step: bool = True,
     ) -> None:
+        """With ``in_step``, the ranks of a sharded model get each batch, error and end together."""
         if not isinstance(env, Env):
             raise TypeError(f"env must be an environment, such as ChatEnv(prompts), not {type(env).__name__}")
         self._device = None if device is None else torch.device(device)
         self._env, self._player, self._watch = env, player, watch
         self._scheduler = Scheduler(player, len(env), schedule)
-        self._closed = False
+        self._in_step, self._closed = in_step, False
 
     @property
     def version(self) -> int:
@@ -76,14 +80,19 @@ class BaseCollector:
     def __next__(self) -> Trajectories:
         """The next batch of whole, scored groups. After an error or Ctrl-C, a new call retries that batch."""
         self._check_open()
-        try:
+        peers, gathered = self._peers, getattr(self._player, "gathered", contextlib.nullcontext)
+        with self._pausing_on_error():
             self._follow_model()
-            with waiting("trainer", "collector"):
-                groups = run(self._scheduler.next_groups())
-                batch = self._to_device(Trajectories.cat(groups.values())) if groups else None
-        except BaseException:
-            run(self._scheduler.pause())
-            raise
+        with (
+            peers.together("collecting a batch"),
+            gathered(),
+            self._pausing_on_error(),
+            waiting("trainer", "collector"),
+        ):
+            groups = run(self._scheduler.next_groups())
+            batch = self._to_device(Trajectories.cat(groups.values())) if groups else None
+        if any(peers.exchange("handing over a batch", bool(groups)).values()) and not groups:
+            return self._to_device(Trajectories.from_lists([], []))  # The others train, and need this rank.
         if batch is None:
             if reason := self._scheduler.why_it_ended():
                 warnings.warn(reason, stacklevel=2)
@@ -112,10 +121,13 @@ class BaseCollector:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the run stands, as JSON values. Groups not yet handed over are played again on resuming."""
-        if not self._closed:
-            # Otherwise a changed model that is saved beside this state would resume under the old version.
+        # A changed model that is saved beside this state must not resume under the old version.
+        if not self._closed and self._peers.alone:
             self._follow_model()
-        return copy.deepcopy(self._description) | run(self._scheduler.progress())
+        state = copy.deepcopy(self._description) | run(self._scheduler.progress())
+        if not self._peers.alone:  # One rank may save alone, and so cannot hand weights over.
+            state["version"] += self._watch.changed_model(self.version) is not None
+        return state
 
     def load_state_dict(
         self, state: dict[str, Any], weights: Weights, *, allow_changes: bool = False
@@ -251,8 +263,24 @@ class BaseCollector:
         new, last = Handover.of(weights), self._watch.at(self.version)
         self._hand_over(weights, new, self.version + (last is not None and not last.is_same(new)))
 
+    @property
+    def _peers(self) -> Peers:
+        return self._watch.last.peers if self._in_step and self._watch.last else Peers()
+
+    @contextlib.contextmanager
+    def _pausing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            run(self._scheduler.pause())
+            raise
+
     def _follow_model(self) -> None:
-        if (model := self._watch.changed_model(self.version)) is not None:
+        model, last = self._watch.changed_model(self.version), self._watch.last
+        # A rank sees only its own shards, which may be as they were.
+        if any(self._peers.exchange("asking for a batch", model is not None).values()):
+            model = last.model() if last and last.model else None
+        if model is not None:
             self._hand_over(
                 model, replace(Handover.of(model), counted_by=weakref.WeakSet()), self.version + 1
             )

@@ -1,6 +1,7 @@
 """Collecting in this process."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -33,6 +34,10 @@ class LocalPlayer:
     @property
     def sampling(self) -> Sampling | None:
         return getattr(self.policy, "sampling", None)
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """A block in which the policy can sample, even if its model is sharded."""
+        return self.policy.gathered() if hasattr(self.policy, "gathered") else nullcontext()
 
     async def play(self, job: Job) -> Trajectories:
         return await play_group(self.env, self.policy, job.prompt, job.seeds, job.sampling)
@@ -149,7 +154,9 @@ def evaluate(
     )
     # A policy that reads the model's own tensors is up to date already, so its version can stay.
     watch = watch_of(policy) if getattr(policy, "shared_model", None) is None else ModelWatch()
-    with BaseCollector(env, LocalPlayer(env, policy), schedule, None, watch) as collector:
+    player = LocalPlayer(env, policy)
+    with BaseCollector(env, player, schedule, None, watch, in_step=False) as collector:
         if weights is not None:
             collector._begin_with(weights)
-        return Trajectories.cat(list(collector))
+        with player.gathered():
+            return Trajectories.cat(list(collector))

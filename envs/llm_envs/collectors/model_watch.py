@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from llm_data.models.parts import unwrap
+from llm_envs.policies.peers import Peers
 from llm_envs.policies.weights import fingerprint
 
 
@@ -20,6 +21,8 @@ class Handover:
     """None for a state dict or a folder, which cannot be watched."""
     fingerprint: object
     thread: int
+    peers: Peers
+    """The ranks that share the weights, if they are sharded."""
     version: int = 0
     counted_by: weakref.WeakSet[Any] | None = None
     """If the handover made a new version, the collectors whose ``update_weights`` it has stood for."""
@@ -27,9 +30,9 @@ class Handover:
     @classmethod
     def of(cls, weights: object) -> "Handover":
         if not isinstance(weights, nn.Module):
-            return cls(None, None, threading.get_ident())
+            return cls(None, None, threading.get_ident(), Peers.of(weights))
         model = unwrap(weights)
-        return cls(weakref.ref(model), fingerprint(model), threading.get_ident())
+        return cls(weakref.ref(model), fingerprint(model), threading.get_ident(), Peers.of(model))
 
     def is_same(self, other: "Handover") -> bool:
         return self.fingerprint is not None and (self.model, self.fingerprint) == (

@@ -1,7 +1,7 @@
 """The ranks that share a sharded model, and how they keep in step."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -16,34 +16,36 @@ T = TypeVar("T")
 class Peers:
     """All the ranks must make the same calls in the same order. With no mesh, this process is alone."""
 
-    def __init__(self, mesh: Any = None) -> None:
+    def __init__(self, mesh: Any = None, device: torch.device | str = "cpu") -> None:
         self._mesh = mesh
         self.alone = mesh is None
         self.rank = 0 if mesh is None else dist.get_rank()
-        # Objects travel through the current GPU, which belongs to a thread.
-        self._gpu = torch.cuda.current_device() if mesh is not None and mesh.device_type == "cuda" else -1
+        self.device = torch.device(device)
+        """This rank's. The current GPU will not do, as that belongs to a thread."""
 
     @classmethod
     def of(cls, weights: object) -> "Peers":
         """Those that share a model or a state dict."""
-        tensors: list[Any] = []
+        placed: list[tuple[Any, torch.device]] = []
         if dist.is_available() and dist.is_initialized():
             if isinstance(weights, nn.Module):
-                tensors = [*(shard.tensor for shard in shards_of(weights).values()), *weights.parameters()]
-            elif isinstance(weights, Mapping):
-                tensors = list(weights.values())
-        widest = max(filter(is_dtensor, tensors), key=lambda t: t.device_mesh.size(), default=None)
-        if widest is None:
+                placed = [(shard.tensor, shard.device) for shard in shards_of(weights).values()]
+                weights = dict(weights.named_parameters())
+            if isinstance(weights, Mapping):
+                placed += [(tensor, tensor.device) for tensor in weights.values() if is_dtensor(tensor)]
+        if not placed:
             return cls()
-        with torch.cuda.device_of(widest.to_local()):
-            return cls(widest.device_mesh)
+        tensor, device = max(placed, key=lambda pair: pair[0].device_mesh.size())
+        if device.type != tensor.device_mesh.device_type:
+            raise ValueError("The shards are offloaded or empty. Pass the loaded model, not its state dict.")
+        return cls(tensor.device_mesh, device)
 
     def exchange(self, doing: str, value: T) -> dict[int, T]:
         """Each rank's ``value``, in the order of the ranks. All raise unless they are ``doing`` the same."""
         said = {self.rank: (doing, value)}
         for group in () if self._mesh is None else self._mesh.get_all_groups():
             heard: list[Any] = [None] * group.size()
-            with torch.inference_mode(False), torch.cuda.device(self._gpu):
+            with torch.inference_mode(False), made_current(self.device):
                 dist.all_gather_object(heard, said, group)
             said = dict(sorted(item for some in heard for item in some.items()))
         for rank, (other, _) in said.items():
@@ -70,3 +72,8 @@ class Peers:
         failed = {rank: text for rank, text in self.exchange(f"done {doing}", report).items() if text}
         if error is None and failed:
             raise RuntimeError(f"Rank {min(failed)} failed while {doing}. {failed[min(failed)]}")
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Make a GPU this thread's current one, for calls that take no device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

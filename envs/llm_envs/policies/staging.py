@@ -23,15 +23,12 @@ class Staging:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(prefix="update-", dir=self._root))
 
-    def save(self, tensors: Tensors) -> Path:
-        folder = self.new_folder()
-        on_host, places = {}, set()
-        for name, tensor in tensors.items():
-            # safetensors refuses tensors that share memory, as tied ones of an unknown architecture do.
-            place = tensor.untyped_storage().data_ptr()
-            on_host[name] = tensor.contiguous().to("cpu", copy=place in places)
-            places.add(place)
-        require("safetensors.torch", "vllm-client").save_file(on_host, folder / "model.safetensors")
+    def save(self, buckets: Iterable[Tensors]) -> Path:
+        """Write a file for each bucket."""
+        folder, save_file = self.new_folder(), require("safetensors.torch", "vllm-client").save_file
+        for number, bucket in enumerate(map(_on_host, buckets)):
+            if bucket:
+                save_file(bucket, folder / f"model-{number:05}.safetensors")
         return folder
 
     def copy(self, source: Path) -> Path:
@@ -47,3 +44,13 @@ class Staging:
         for folder in self._root.glob("update-*"):
             if folder.name not in kept:
                 shutil.rmtree(folder)
+
+
+def _on_host(tensors: Tensors) -> Tensors:
+    on_host, places = {}, set()
+    for name, tensor in tensors.items():
+        # safetensors refuses tensors that share memory, as tied ones of an unknown architecture do.
+        place = tensor.untyped_storage().data_ptr()
+        on_host[name] = tensor.contiguous().to("cpu", copy=place in places)
+        places.add(place)
+    return on_host

@@ -5,12 +5,13 @@ weights are compared with the model's architecture before the engine hears of th
 """
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from llm_data.extras import require
 from llm_data.models.saved_names import as_saved, empty_model, tied_names
+from llm_envs.policies.weight_stream import WeightStream
 from llm_envs.policies.weights import Tensors, safetensors_files
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -38,12 +39,11 @@ class ExpectedWeights:
     def __init__(self, read_config: Callable[[], dict[str, Any]]) -> None:
         self._read_config = read_config
 
-    def convert(self, tensors: Tensors) -> Tensors:
-        """Check a state dict, and give it the names on disk, which vLLM reads. No tensor is copied."""
-        if self._model is None:
-            return tensors
-        self._compare(_shapes(tensors), _shapes(self._model.state_dict()), "The weights")
-        return as_saved(self._model, tensors)
+    def convert(self, stream: WeightStream) -> None:
+        """Check a model's tensors, and have the stream give them the names on disk, which vLLM reads."""
+        if self._model is not None:
+            self._compare(_shapes(stream.outline()), _shapes(self._model.state_dict()), "The weights")
+            stream.steps.append(partial(as_saved, self._model))
 
     def check(self, folder: Path) -> None:
         """Refuse a folder that is not a whole checkpoint of this architecture."""

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import nn
 
 from llm_data.models.parts import unwrap
-from llm_data.models.sharding import shards_of
+from llm_data.models.sharding import is_dtensor, shards_of
 
 Weights: TypeAlias = nn.Module | Mapping[str, torch.Tensor] | str | os.PathLike[str]
 """A model, its state dict, or a folder written by ``save_pretrained``."""
@@ -45,29 +45,40 @@ def fingerprint(model: nn.Module, *, addresses: bool = False) -> object:
 
 
 def tensors_or_folder(weights: Weights) -> Tensors | Path:
-    """The folder, or the tensors under their plain names. Nothing is copied."""
-    if isinstance(weights, str | os.PathLike):
-        folder = Path(weights)
-        # PEFT saves an adapter in a subfolder, unless it is called "default".
-        named = [] if any(folder.glob("*.safetensors")) else sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))
-        if len(named) > 1:
-            names = ", ".join(config.parent.name for config in named)
-            raise ValueError(f"{folder} holds several adapters ({names}). Pass the subfolder of one")
-        return named[0].parent if named else folder
+    """The folder, or the tensors, which must be whole."""
+    if (folder := folder_of(weights)) is not None:
+        return folder
+    state = state_of(weights)
+    if any(map(is_dtensor, state.values())):
+        raise ValueError(
+            "The weights are sharded, but the policy's model is not. Make it from the sharded one."
+        )
+    return state
+
+
+def folder_of(weights: Weights) -> Path | None:
+    if not isinstance(weights, str | os.PathLike):
+        return None
+    folder = Path(weights)
+    # PEFT saves an adapter in a subfolder, unless it is called "default".
+    named = [] if any(folder.glob("*.safetensors")) else sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))
+    if len(named) > 1:
+        names = ", ".join(config.parent.name for config in named)
+        raise ValueError(f"{folder} holds several adapters ({names}). Pass the subfolder of one")
+    return named[0].parent if named else folder
+
+
+def state_of(weights: Weights) -> Tensors:
+    """The tensors of a model or a state dict, under their plain names. Nothing is copied."""
     state = weights.state_dict() if isinstance(weights, nn.Module) else weights
     if not isinstance(state, Mapping):
         raise TypeError(f"Weights are a model, a state dict or a folder, not {type(weights).__name__}")
-    if any(hasattr(tensor, "full_tensor") for tensor in state.values()):
-        raise ValueError(
-            "The weights are sharded. Gather them on every rank, with torch's "
-            "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), and pass that."
-        )
     return {plain_name(name): tensor.detach() for name, tensor in state.items()}
 
 
 def plain_name(name: str) -> str:
-    """A tensor's name without what ``torch.compile`` and ``DistributedDataParallel`` put in it."""
-    return name.replace("_orig_mod.", "").removeprefix("module.")
+    """A tensor's name without what ``torch.compile``, ``checkpoint_wrapper`` and DDP put in it."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "").removeprefix("module.")
 
 
 def safetensors_files(folder: Path) -> list[Path]:
@@ -84,11 +95,3 @@ def is_peft_model(weights: object) -> bool:
 def changes_base_weights(init_lora_weights: object) -> bool:
     """Whether an adapter that PEFT initialises in this way takes part of the base model's weights."""
     return str(init_lora_weights).lower().startswith(("pissa", "olora", "corda", "astra", "loftq", "lora_ga"))
-
-
-def save_adapter(model: Any, folder: Path) -> Path:
-    """Save a PEFT model's active adapter, and return where it is: PEFT gives a named one a subfolder."""
-    model = unwrap(model)
-    # By default PEFT asks the Hugging Face Hub whether the vocabulary has changed.
-    model.save_pretrained(folder, selected_adapters=[model.active_adapter], save_embedding_layers=False)
-    return next(folder.rglob(ADAPTER_CONFIG)).parent

@@ -19,6 +19,7 @@ from tests.llm_data.record.open_columns import NEW_COLUMNS, new_columns  # noqa:
 from tests.llm_envs.cluster.workers import Refusal, Rig, content
 from tests.llm_envs.environments.playing import Recording, assert_recorded
 from tests.llm_envs.scripted import ScriptedPolicy
+from tests.ranks import fsdp, on_two_ranks
 from tests.ray_cluster import add_node, local_cluster
 
 
@@ -272,3 +273,14 @@ def test_a_driver_that_reads_nothing_is_bounded_and_takes_its_workers_with_it(cl
             driver.kill()
     assert len(rig.workers()) == 1
     assert rig.orphans() == []
+
+
+def without_workers(rank):
+    model = fsdp(torch.nn.Linear(2, 2))
+    with RayCollector(ChatEnv(["Hi."]), [], weights=model) as collector:
+        collector.update_weights(model)
+        return list(collector), collector.version
+
+
+def test_a_rank_of_a_sharded_trainer_needs_neither_workers_nor_a_cluster():
+    assert on_two_ranks(without_workers) == [([], 1)] * 2

@@ -71,8 +71,8 @@ class GatheredModel:
 
     def load(self, weights: Weights) -> Any:
         """Take new weights, and give the model that now samples."""
-        is_sharded = not Peers.of(weights).alone
-        if is_sharded and isinstance(weights, nn.Module):
+        peers = Peers.of(weights)
+        if not peers.alone and isinstance(weights, nn.Module):
             if unwrap(weights) is not self._source:
                 require_fsdp2_alone(weights)
                 self._free()
@@ -82,8 +82,8 @@ class GatheredModel:
                 self._gather()
             return self.model
         self.keep()
-        if is_sharded and isinstance(weights, Mapping):
-            weights = {name: whole(tensor) for name, tensor in weights.items()}
+        if not peers.alone and isinstance(weights, Mapping):
+            weights = {name: whole(tensor, peers.device) for name, tensor in weights.items()}
         self.model = with_weights(self.model, weights, in_place=True)
         if self.model is not self._twin:
             self._free()
@@ -95,8 +95,8 @@ class GatheredModel:
         is_freed = self.model is self._twin and not self._wholes
         if is_freed or (may_be_stale and fingerprint(self._source) != self._fingerprint):
             raise RuntimeError(
-                "The model is sharded, and this rank does not hold its latest weights whole. Sample through a "
-                "collector or evaluate, or inside `with policy.gathered():`, on every rank."
+                "The model is sharded, and this rank does not hold its latest weights whole. Sample through "
+                "a collector or evaluate, or inside `with policy.gathered():`, on every rank."
             )
 
     @torch.inference_mode(False)
@@ -123,7 +123,7 @@ class GatheredModel:
             self._drop_cache()
             self._wholes = {id(shard.tensor): wholes[id(shard.tensor)] for shard in shards.values()}
             for shard in shards.values():
-                self._wholes[id(shard.tensor)].copy_(whole(shard.tensor, shard.dtype))
+                self._wholes[id(shard.tensor)].copy_(whole(shard.tensor, shard.device, shard.dtype))
             # What the probes found is kept by the root module, so that stays the same object.
             vars(self._twin).update(vars(twin))
             self.model, self._fingerprint = self._twin, fingerprint(self._source)

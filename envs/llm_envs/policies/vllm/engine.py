@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from llm_envs.policies.vllm.prompts import EnginePrompt
-from llm_envs.policies.weights import Tensors
+from llm_envs.policies.weight_stream import WeightStream
 
 FRESH_LABEL = "default"
 """The label of an engine that has the weights it started with."""
@@ -26,6 +26,8 @@ NOT_A_LOG_PROB = -9999.0
 class EngineInfo(NamedTuple):
     """The settings that an engine was started with."""
 
+    identity: str
+    """The same for all the policies that sample from this engine."""
     context_length: int
     log_probs_mode: str
     has_lora: bool
@@ -72,7 +74,10 @@ class Engine(Protocol):
     async def pause(self) -> None:
         """Freeze the replies under way. The three ``load`` methods need a paused engine."""
 
-    async def load_tensors(self, tensors: Tensors) -> None: ...
+    async def load_tensors(self, stream: WeightStream) -> None: ...
+
+    async def assist(self, stream: WeightStream) -> None:
+        """Do this rank's part of ``load_tensors``, which another rank of the trainer calls."""
 
     async def load_folder(self, folder: Path) -> None: ...
 

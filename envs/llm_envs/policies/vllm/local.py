@@ -15,19 +15,32 @@ from llm_data.extras import require
 from llm_envs.policies.vllm.engine import ADAPTER_NAME, CACHE_KEPT, INTERRUPTED, Completion, EngineInfo
 from llm_envs.policies.vllm.prompts import EnginePrompt
 from llm_envs.policies.vllm.transfer import Transfer
-from llm_envs.policies.weights import Tensors
+from llm_envs.policies.vllm.versions import require_vllm
+from llm_envs.policies.weight_stream import WeightStream
 
 
 class LocalEngine:
     """``LLM`` is not thread-safe, so one thread makes every call, and alone touches the requests."""
 
     def __init__(self, llm: Any, transfer: Any) -> None:
-        self._vllm = require("vllm", "vllm")
+        self._vllm = require_vllm()
         if not isinstance(llm, self._vllm.LLM):
             raise TypeError(f"VLLMPolicy takes a vllm.LLM, such as LLM(model_name), got {type(llm).__name__}")
         self._llm, self._engine = llm, llm.llm_engine
-        model = llm.model_config
+        model, parallel = llm.model_config, self._engine.vllm_config.parallel_config
+        in_process = require("vllm.v1.engine.core_client", "vllm").InprocClient
+        self._in_process = isinstance(self._engine.engine_core, in_process)
+        self._backend = parallel.distributed_executor_backend
+        together = (
+            parallel.tensor_parallel_size * parallel.pipeline_parallel_size * parallel.data_parallel_size
+        )
+        if self._backend == "external_launcher" and together > 1:
+            raise ValueError(
+                "An external_launcher engine that spans ranks needs the same requests at the same steps on "
+                "all of them, which episodes do not give. Use one engine for each rank, or a server."
+            )
         self.info = EngineInfo(
+            identity=uuid.uuid4().hex,
             context_length=model.max_model_len,
             log_probs_mode=model.logprobs_mode,
             has_lora=self._engine.vllm_config.lora_config is not None,
@@ -48,11 +61,7 @@ class LocalEngine:
 
     @property
     def takes_tensors(self) -> bool:
-        in_process = require("vllm.v1.engine.core_client", "vllm").InprocClient
-        shares_memory = (
-            isinstance(self._engine.engine_core, in_process)
-            and self._engine.vllm_config.parallel_config.distributed_executor_backend == "uni"
-        )
+        shares_memory = self._in_process and self._backend in ("uni", "external_launcher")
         return shares_memory or self._transfer is not None
 
     def hf_config(self) -> dict[str, Any]:
@@ -71,13 +80,16 @@ class LocalEngine:
     async def pause(self) -> None:
         await self._call(self._pause)
 
-    async def load_tensors(self, tensors: Tensors) -> None:
+    async def load_tensors(self, stream: WeightStream) -> None:
         if self._transfer is None:
-            await self._reload(weights_iterator=list(tensors.items()))
+            await self._reload(weights_iterator=iter(stream))
         else:
-            await self._call(self._transfer.send, tensors)
+            await self._call(self._transfer.send, stream)
         # The copies are queued on the GPU, and the caller is about to change their sources.
         await self._call(self._llm.collective_rpc, "synchronize_device")
+
+    async def assist(self, stream: WeightStream) -> None:
+        """No other rank reaches this engine."""
 
     async def load_folder(self, folder: Path) -> None:
         await self._reload(weights_path=str(folder))
@@ -145,7 +157,13 @@ class LocalEngine:
 
     def _pause(self) -> None:
         self._paused = True
-        self._llm.sleep(level=0, mode="keep")  # Level 0 stops the scheduler and frees nothing.
+        # A reload may borrow the cache's memory, if the pause has cleared it. LLM has no call for that.
+        self._engine.renderer.clear_mm_cache()  # It mirrors the core's cache of images, which is cleared too.
+        core = self._engine.engine_core
+        if self._in_process:
+            core.engine_core.pause_scheduler(mode="keep", clear_cache=True)
+        else:
+            core.call_utility("pause_scheduler", "keep", True)
 
     def _resume(self, label: str) -> None:
         if not self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):

@@ -38,8 +38,8 @@ class _EnginePolicy:
     """The most tokens in a prompt and its reply together: the engine's ``max_model_len``."""
     sampling: Sampling
     """The settings of requests that carry none."""
-    takes_adapters = True
-    """Of a PEFT model, a collector need only send the adapter."""
+    takes_adapters: bool
+    """Whether the engine has LoRA enabled, so that a collector need only send a PEFT model's adapter."""
 
     def __init__(
         self,
@@ -53,6 +53,7 @@ class _EnginePolicy:
         self.processor = tokenizer if is_processor(tokenizer) else None
         self.sampling = checked_sampling(sampling)
         self.context_length = engine.info.context_length
+        self.takes_adapters = engine.info.has_lora
         self._engine, self._retry = engine, retry
         self._stop_ids = default_stop_ids(self.tokenizer)
         _check_temperature(self.sampling)
@@ -76,7 +77,8 @@ class _EnginePolicy:
         """Sample from ``weights`` from now on. Replies under way recompute their context, and go on.
 
         Args:
-            weights: a model, a state dict, a PEFT model, or a folder that holds a model or an adapter.
+            weights: a model, a state dict, a PEFT model, or a folder that holds a model or an adapter. If
+                they are sharded, every rank must call this.
             version: what the tokens that they sample carry.
         """
         await self._updater.update(weights, version)

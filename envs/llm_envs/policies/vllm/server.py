@@ -20,7 +20,8 @@ from llm_envs.policies.vllm.engine import (
 )
 from llm_envs.policies.vllm.prompts import EnginePrompt
 from llm_envs.policies.vllm.transfer import Transfer
-from llm_envs.policies.weights import Tensors
+from llm_envs.policies.vllm.versions import require_checked
+from llm_envs.policies.weight_stream import WeightStream
 from llm_envs.threads.loop import run
 
 _ADVICE = (
@@ -67,15 +68,18 @@ class ServerEngine:
         return str((await self._server.request("GET", "/weight_info"))["weight_version"])
 
     async def pause(self) -> None:
-        await self._server.post(
-            "/pause?mode=keep&clear_cache=true"
-        )  # A reload may borrow the cleared memory.
+        # A reload may borrow the memory of the cleared cache.
+        await self._server.post("/pause?mode=keep&clear_cache=true")
 
-    async def load_tensors(self, tensors: Tensors) -> None:
+    async def load_tensors(self, stream: WeightStream) -> None:
         assert self._transfer is not None
         if await self.label() == FRESH_LABEL:
             await asyncio.to_thread(self._transfer.leave)
-        await asyncio.to_thread(self._transfer.send, tensors)
+        await asyncio.to_thread(self._transfer.send, stream)
+
+    async def assist(self, stream: WeightStream) -> None:
+        assert self._transfer is not None
+        await asyncio.to_thread(self._transfer.send, stream, leads=False)
 
     async def load_folder(self, folder: Path) -> None:
         try:
@@ -121,6 +125,8 @@ class ServerEngine:
     async def _describe(self, timeout: float) -> EngineInfo:
         try:
             async with asyncio.timeout(timeout):
+                version = (await self._server.request("GET", "/version"))["version"]
+                require_checked(version, f"The vLLM server at {self._server.url}")
                 config = (await self._server.request("GET", "/server_info?config_format=json"))["vllm_config"]
                 label = await self.label()
         except TimeoutError:
@@ -130,6 +136,7 @@ class ServerEngine:
         model = config["model_config"]
         self._model = self._model or model["hf_config_path"] or model["model"]
         return EngineInfo(
+            identity=config["instance_id"],
             context_length=model["max_model_len"],
             log_probs_mode=model["logprobs_mode"],
             has_lora=config["lora_config"] is not None,

@@ -5,6 +5,8 @@
 2. A token counts only if its label is one that was current while its request was under way.
 3. A server that restarts gets the latest weights again.
 4. Nothing is sampled from a whole model that an earlier policy left in the engine.
+5. An update from a sharded model succeeds on all its ranks or on none. Where several of them sample from one
+   server, the lowest *leads*: it alone loads the weights, and the others take the label that it chose.
 """
 
 import asyncio
@@ -18,19 +20,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from llm_envs.policies.adapters import save_adapter
+from llm_envs.policies.outgoing import Outgoing
 from llm_envs.policies.retry import Retry
 from llm_envs.policies.staging import Staging
 from llm_envs.policies.vllm.engine import FRESH_LABEL, Engine
 from llm_envs.policies.weight_shapes import ExpectedWeights, read_shapes
-from llm_envs.policies.weights import (
-    ADAPTER_CONFIG,
-    Tensors,
-    Weights,
-    changes_base_weights,
-    is_peft_model,
-    save_adapter,
-    tensors_or_folder,
-)
+from llm_envs.policies.weight_stream import WeightStream
+from llm_envs.policies.weights import ADAPTER_CONFIG, Weights, changes_base_weights
 
 _INTERRUPT_SECONDS = 5
 
@@ -64,8 +61,18 @@ class Revision:
 class _Update(NamedTuple):
     """Checked weights: a whole model or an adapter, or both when a server has to catch up."""
 
-    model: Tensors | Path | None = None
+    model: WeightStream | Path | None = None
     adapter: Path | None = None
+
+
+class _Team(NamedTuple):
+    """This rank's place in an update."""
+
+    stream: WeightStream
+    unique: str
+    """The end of the new label."""
+    leads: bool = True
+    shares_engine: bool = False
 
 
 class Updater:
@@ -81,6 +88,7 @@ class Updater:
         """Whether the model's own weights are the ones that a restart brings back."""
         self._stale = not self._as_started and not label.startswith(f"0-{_PROCESS}-")
         """Whether they are an earlier run's. What this process loaded as version 0 is where a run starts."""
+        self._shares_engine = False
         self._task: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
         self._closed = False
@@ -136,10 +144,16 @@ class Updater:
 
     async def _update(self, weights: Weights, version: int) -> None:
         try:
-            update = await asyncio.to_thread(self._prepare, weights)
-            if update.model is None:
-                await self._retry.run("A weight update", self._check_not_stale)
-            await self._apply(update, version)
+            outgoing, team = await asyncio.to_thread(self._meet, weights)
+            takes_stream = outgoing.peft_model is None and self._engine.takes_tensors
+            async with outgoing.stream.on_all_ranks("preparing weights", gathers=not takes_stream):
+                update = await asyncio.to_thread(self._prepare, outgoing, team.leads)
+                if update.model is None:
+                    await self._retry.run("A weight update", self._check_not_stale)
+                elif team.shares_engine:  # Once a transfer has begun, the ranks cannot wait for the server.
+                    await self._retry.run("A weight update", self._engine.label)
+            self._shares_engine = team.shares_engine
+            await self._apply(update, version, team)
         finally:
             needed = [path for path in self._kept if isinstance(path, Path)]
             await asyncio.to_thread(self._staging.keep_only, needed)
@@ -154,19 +168,36 @@ class Updater:
             raise RuntimeError(
                 f"Something else set vLLM's weights to {label!r}. Give each policy an engine of its own."
             )
-        await self._apply(self._kept._replace(model=self._model_after_restart(label)), revision.version)
+        if self._shares_engine:
+            raise RuntimeError(
+                "The server has restarted. Call update_weights on all the ranks that share it."
+            )
+        update = self._kept._replace(model=self._model_after_restart(label))
+        await self._apply(update, revision.version, _Team(WeightStream({}), _unique()))
 
-    def _prepare(self, weights: Weights) -> _Update:
-        if is_peft_model(weights):
-            return self._prepare_adapter(save_adapter(weights, self._staging.new_folder()))
-        source = tensors_or_folder(weights)
-        if not isinstance(source, Path):
-            tensors = self._expected.convert(source)
-            return _Update(tensors if self._engine.takes_tensors else self._staging.save(tensors))
-        if (source / ADAPTER_CONFIG).exists():
-            return self._prepare_adapter(source)
-        self._expected.check(source)
-        return _Update(self._staging.copy(source))
+    def _meet(self, weights: Weights) -> tuple[Outgoing, _Team]:
+        engine = self._engine
+        outgoing = Outgoing.of(weights, "adapter" if engine.info.has_lora else "merged")
+        stream, route = outgoing.stream, "directly" if engine.takes_tensors else "through files"
+        doing = f"sending {stream.size} tensors to vLLM {route}"
+        said = stream.peers.exchange(doing, (engine.info.identity, _unique()))
+        sharing = [rank for rank, (identity, _) in said.items() if identity == engine.info.identity]
+        return outgoing, _Team(stream, said[sharing[0]][1], sharing[0] == stream.peers.rank, len(sharing) > 1)
+
+    def _prepare(self, outgoing: Outgoing, leads: bool) -> _Update:
+        stream, folder = outgoing.stream, outgoing.folder
+        if outgoing.peft_model is not None:
+            return self._prepare_adapter(
+                save_adapter(outgoing.peft_model, stream, self._staging.new_folder())
+            )
+        if folder is None:
+            self._expected.convert(stream)
+            as_files = leads and not self._engine.takes_tensors
+            return _Update(self._staging.save(stream.buckets()) if as_files else stream)
+        if (folder / ADAPTER_CONFIG).exists():
+            return self._prepare_adapter(folder)
+        self._expected.check(folder)
+        return _Update(self._staging.copy(folder))
 
     def _prepare_adapter(self, folder: Path) -> _Update:
         if not self._engine.info.has_lora:
@@ -180,20 +211,25 @@ class Updater:
             )
         return _Update(adapter=self._staging.copy(folder))
 
-    async def _apply(self, update: _Update, version: int) -> None:
+    async def _apply(self, update: _Update, version: int, team: _Team) -> None:
         if update.model is not None:
             self._kept, self._as_started, self._stale = _Update(), False, False
-        label = f"{version}-{_PROCESS}-{uuid.uuid4().hex[:12]}{_AS_STARTED if self._as_started else ''}"
+        label = f"{version}-{team.unique}{_AS_STARTED if self._as_started else ''}"
         revision = Revision(label, version, update.adapter is not None)
         self.latest.next = revision  # Tokens may carry the new label before this returns.
         try:
-            await self._retry.run("A weight update", self._install, update, revision.label)
+            async with team.stream.on_all_ranks("loading weights into vLLM", gathers=True):
+                if team.leads:
+                    await self._retry.run("A weight update", self._install, update, revision.label)
+                elif update.model is not None and self._engine.takes_tensors:
+                    await self._engine.assist(team.stream)
         except Exception as error:
             self._failure, self.latest.next = error, None
             if update.model is not None:  # It may be half loaded, so the engine's label means nothing now.
                 self.latest = replace(self.latest, label=revision.label)
-            with contextlib.suppress(Exception):  # The first error says more.
-                await asyncio.wait_for(self._engine.interrupt(), _INTERRUPT_SECONDS)
+            if team.leads:
+                with contextlib.suppress(Exception):  # The first error says more.
+                    await asyncio.wait_for(self._engine.interrupt(), _INTERRUPT_SECONDS)
             raise
         self.latest, self._failure = revision, None
         self._kept = _Update(
@@ -215,10 +251,14 @@ class Updater:
             await engine.load_adapter(live)
         await engine.resume(label)
 
-    def _model_after_restart(self, label: str) -> Tensors | Path | None:
+    def _model_after_restart(self, label: str) -> WeightStream | Path | None:
         if self._kept.model is None and not (self._as_started and label == FRESH_LABEL):
             raise RuntimeError(
                 "vLLM no longer holds the model's weights, and the policy has no copy of them. "
                 "Call update_weights with the whole model."
             )
         return self._kept.model
+
+
+def _unique() -> str:
+    return f"{_PROCESS}-{uuid.uuid4().hex[:12]}"
