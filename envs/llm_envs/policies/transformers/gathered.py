@@ -39,7 +39,7 @@ class GatheredModel:
         self._fingerprint: object = None
         self._wholes: dict[int, Tensor] = {}
         """By the id of their shards. It is empty while the weights are freed."""
-        self._twin: Any = unsharded_twin(source, _on_meta)
+        self._twin: Any = unsharded_twin(source, _emptied)
         self.model: Any = self._twin
         """What samples: the twin, or a model that holds weights which came from elsewhere."""
         self._gather()
@@ -77,7 +77,7 @@ class GatheredModel:
                 require_fsdp2_alone(weights)
                 self._free()
                 self._source, self._kept = unwrap(weights), True
-                self._twin = unsharded_twin(self._source, _on_meta)
+                self._twin = unsharded_twin(self._source, _emptied)
             if self._kept or self._wholes:
                 self._gather()
             return self.model
@@ -131,9 +131,9 @@ class GatheredModel:
     def _free(self) -> None:
         with self._lock:
             self._drop_cache()
-            vars(self._twin).update(vars(unsharded_twin(self._source, _on_meta)))
+            vars(self._twin).update(vars(unsharded_twin(self._source, _emptied)))
             self._wholes = {}
 
 
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+def _emptied(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
