@@ -101,7 +101,7 @@ def _batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Iterator
 
 def _chat_batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Iterator[Trajectories]:
     reader = read_chats(source, columns=dict(args.column), skip_bad=args.skip_bad)
-    total = count_records(reader)
+    total = 0 if args.quiet else count_records(reader)  # Counting takes a pass over the file.
     check_tokenizer(tokenizer, source)
     chats = iter(reader)
     with progress(args, source.name, total, "records") as bar:
@@ -112,9 +112,10 @@ def _chat_batches(source: Path, args: argparse.Namespace, tokenizer: Any) -> Ite
                 yield from _one_by_one(chunk, reader, tokenizer, args.reward)
             bar.update(len(chunk))
         bar.update(total - bar.n)
-    if reader.skipped == total:
-        raise ValueError(f"every record is bad. The first: {reader.errors[0]}")
     if reader.skipped:
+        total = total or count_records(reader)
+        if reader.skipped == total:
+            raise ValueError(f"every record is bad. The first: {reader.errors[0]}")
         summary = f"Skipped {reader.skipped:,} of {total:,} records of {source}"
         print(*reader.errors, summary, sep="\n", file=sys.stderr)
 

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from llm_data.files.tables import TABLE_SUFFIXES, write_trajectories
 from llm_data.record.trajectories import Trajectories
 from llm_replay.buffer import ReplayBuffer
 from llm_replay.cli.inputs import positive
-from llm_replay.storages.memmap import LazyMemmapStorage
+from llm_replay.storages.memmap import drafted_storage
 
 FORMATS = ".parquet, .arrow, .jsonl, .jsonl.gz or .idx"
 INDEXED, _TEXT = (".idx", ".bin"), (".jsonl", ".jsonl.gz")
@@ -67,12 +66,7 @@ def write_store(batches: Iterable[Trajectories], path: Path) -> int:
     """Make a store with no limit on its size, whole or not at all, and return the number of rows."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} exists and is not an empty folder. Import into a new one.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-        draft = Path(scratch, "store")
-        with ReplayBuffer(LazyMemmapStorage(UNBOUNDED, path=draft)) as buffer:
-            for batch in batches:
-                buffer.extend(batch)
-            rows = len(buffer)
-        draft.rename(path)
-    return rows
+    with drafted_storage(path, UNBOUNDED) as storage, ReplayBuffer(storage) as buffer:
+        for batch in batches:
+            buffer.extend(batch)
+        return len(buffer)

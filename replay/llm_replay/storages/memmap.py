@@ -1,16 +1,19 @@
 """The storage on disk."""
 
+import contextlib
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from llm_data.durable import replacing
 from llm_data.kernels.arrays import Ints
 from llm_replay.disk import checkpoint
+from llm_replay.disk.manifest import sync_store
 from llm_replay.disk.reader import StoreReader
 from llm_replay.disk.volume import CHANGE, STATE, Note
 from llm_replay.disk.writer import StoreWriter
@@ -90,8 +93,21 @@ class LazyMemmapStorage(Storage):
 def open_storage(path: str | os.PathLike[str], readonly: bool, durable: bool) -> LazyMemmapStorage:
     """The newest commit of an existing store, with the capacity that it was made with."""
     folder = Path(path).absolute()
+    return _storage_of(StoreReader(folder) if readonly else StoreWriter.open(folder, durable))
+
+
+@contextlib.contextmanager
+def drafted_storage(path: Path, max_size: int) -> Iterator[LazyMemmapStorage]:
+    """A new store that appears at ``path`` only if the block succeeds. So it waits for the disk only then."""
+    with replacing(path.absolute()) as draft:
+        store = StoreWriter.create(draft, checked_capacity(max_size, None), durable=False, is_kept=False)
+        with contextlib.closing(_storage_of(store)) as storage:
+            yield storage
+        sync_store(draft)
+
+
+def _storage_of(store: StoreReader) -> LazyMemmapStorage:
     storage = LazyMemmapStorage.__new__(LazyMemmapStorage)
-    store = StoreReader(folder) if readonly else StoreWriter.open(folder, durable)
     Storage.__init__(storage, store, store.manifest.body.capacity)
     return storage
 

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -123,3 +124,17 @@ def test_the_jsonl_export_is_refused_as_input(named, capsys):
     for command in ["show", "a.jsonl"], into_store, [*into_store, "--column", "messages=turns", "--skip-bad"]:
         assert main([*command, *named]) == 2
         assert "is for reading" in capsys.readouterr().err
+
+
+def test_an_imported_store_is_on_the_disk_before_its_name_is_and_can_be_continued(
+    tmp_path, named, monkeypatch
+):
+    save(tmp_path / "a.jsonl", GOOD)
+    store, synced = tmp_path / "store", set()
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.add((os.fstat(fd).st_ino, store.exists())))
+    assert main(["import", "a.jsonl", "store", *named, *COLUMNS, "--quiet"]) == 0
+    written = [store, *(file for file in store.iterdir() if file.stat().st_size)]
+    assert synced >= {(path.stat().st_ino, False) for path in written} | {(tmp_path.stat().st_ino, True)}
+    with ReplayBuffer.open(store) as buffer:
+        buffer.extend(buffer.sample(2))
+    assert len(stored(store)) == len(GOOD) + 2
