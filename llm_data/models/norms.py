@@ -43,7 +43,8 @@ def rms_norm(weight: Tensor, epsilon: float, hidden_states: Tensor) -> Tensor:
         result: Tensor = _OnCpu.apply(x.contiguous(), weight, epsilon)  # type: ignore[no-untyped-call]
         return result
     wide = x if x.is_cuda and x.itemsize < 8 else x.float()  # CUDA's fused kernel widens by itself.
-    return weight * F.rms_norm(wide, x.shape[-1:], eps=epsilon).to(x.dtype)
+    normed: Tensor = F.rms_norm(wide, x.shape[-1:], eps=epsilon)
+    return weight * normed.to(x.dtype)
 
 
 class _OnCpu(torch.autograd.Function):
