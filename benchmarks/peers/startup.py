@@ -3,7 +3,7 @@
 Each figure is the median of three new processes. An import is timed after that of tensordict. First use is
 the time that a few tiny rows take in a new process, which goes on loading numba, and on compiling the kernels
 or reading them from its cache. *The loop* writes and samples groups on disk, cuts micro-batches and shares
-prefixes. *Every kernel* adds GAE and the kernel that generation uses on a CPU.
+prefixes. *Every kernel* adds GAE and those that SmolLM2 samples with on a CPU.
 """
 
 import importlib
@@ -45,10 +45,11 @@ def the_rest():
     import torch
 
     from llm_data import gae
-    from llm_envs.policies.transformers.linear_kernel import compile_kernel
+    from llm_envs.policies.transformers.cpu.launch import kernel
 
     gae(torch.ones(3), torch.ones(3), torch.tensor([0, 3]), 1.0, 1.0)
-    compile_kernel()
+    for name, *constants in [("linear",), ("norm", 0), ("attention", 64, 64, 3)]:
+        kernel(name, torch.float32, *constants)
 
 
 def time_first_use():

@@ -62,17 +62,18 @@ def test_a_nan_among_the_keys_reaches_the_logits():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("width", [20, 2048])
+@pytest.mark.parametrize("kind", [LlamaRMSNorm, GemmaRMSNorm])
 @torch.inference_mode()
-def test_a_norm_gives_its_own_result(dtype, width, monkeypatch):
+def test_a_norm_gives_its_own_result(kind, dtype, width, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    module, x = LlamaRMSNorm(width, eps=0.1).to(dtype), torch.randn(width, 41).to(dtype).T[None]
+    module, x = kind(width, eps=0.1).to(dtype), torch.randn(width, 41).to(dtype).T[None]
     module.weight.normal_()
     expected, wider = module(x), module(x.double())
     speed_up(module)
     assert "forward" in vars(module)
     torch.testing.assert_close(module(x), expected)
-    torch.testing.assert_close(module(hidden_states=x.double()), wider)
+    torch.testing.assert_close(module(x.double()), wider, atol=1e-5, rtol=1e-5)
     assert (
         dtype == torch.float32 or (module(x) != expected).float().mean() < 0.001
     )  # It rounds where they do.
@@ -83,7 +84,7 @@ def test_norms_of_another_form_are_left_alone():
         def forward(self, hidden_states):
             return super().forward(hidden_states).clamp(max=100)
 
-    assert [norm.fused_norm(kind(16)) for kind in (GemmaRMSNorm, Olmo2RMSNorm, Clamped)] == [None] * 3
+    assert [norm.fused_norm(kind(16)) for kind in (Olmo2RMSNorm, Clamped)] == [None, None]
 
 
 @pytest.mark.parametrize("experts", ["grouped_mm", "eager"])

@@ -31,7 +31,7 @@ class Wrapper(torch.Tensor):
 @pytest.mark.parametrize("dtype", KINDS)
 @given(
     rows=st.integers(0, 70),
-    outputs=st.integers(6, 40),
+    outputs=st.integers(6, 40) | st.just(1601),
     vectors=st.integers(1, 9) | st.just(300),
     threads=st.integers(1, 3),
     biased=st.booleans(),

@@ -84,12 +84,12 @@ class _Mask(StandInMask):
         (_, heads, slots, key_dim), (_, key_heads, _, value_dim) = query.shape, value.shape
         output, first = query.new_empty(1, slots, heads, value_dim), 0
         attend = kernel("attention", query.dtype, key_dim, value_dim, heads // key_heads)
-        tensors = query.data_ptr(), query.stride(2), query.stride(1), keys.data_ptr(), values.data_ptr()
-        tensors += output.data_ptr(), slots, key_heads, bits_of(options.scale), self._step.order.data_ptr()
+        reads = query.data_ptr(), query.stride(2), query.stride(1), keys.data_ptr(), values.data_ptr()
+        writes = output.data_ptr(), slots, key_heads, bits_of(options.scale), self._step.order.data_ptr()
         for bucket in buckets:
             visible = self._visible(bucket, ahead)
             plan = bucket.nodes.data_ptr(), visible.data_ptr(), first, *visible.shape
-            attend(torch.get_num_threads(), *tensors, *plan)
+            attend(torch.get_num_threads(), *reads, *writes, *plan)
             first += bucket.queries.numel()
         return output
 

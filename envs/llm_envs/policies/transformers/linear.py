@@ -71,20 +71,21 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | Non
 
 
 def _experts_forward(module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _GroupedProducts():
+    with _ExpertProducts():
         return type(module()).forward(module(), *args, **kwargs)
 
 
-class _GroupedProducts(TorchFunctionMode):
-    """Takes over the one call with which transformers multiplies each expert's tokens by its weights."""
+class _ExpertProducts(TorchFunctionMode):
+    """Takes over the calls with which transformers multiplies each expert's tokens by its weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = {name: x for name, x in (kwargs or {}).items() if x is not None}
-        if func is getattr(torch, "_grouped_mm", None) and len(args) == 2 and given.keys() == {"offs"}:
-            x, weight, ends = args[0], args[1].mT, given["offs"]
-            counted = ends.is_cpu and ends.dtype is torch.int32 and ends.shape == weight.shape[:1]
-            if x.ndim == 2 and weight.ndim == 3 and counted and _suits(weight):
-                y = _multiply(x, weight, None, ends.contiguous())
-                if y is not None:
-                    return y
-        return func(*args, **(kwargs or {}))
+        y = None
+        if func is F.linear and len(args) == 2 and not kwargs and args[1].ndim == 2 and _suits(args[1]):
+            y = _multiply(args[0], args[1], None)
+        elif func is torch._grouped_mm and len(args) == 2:
+            given = {name: x for name, x in (kwargs or {}).items() if x is not None}
+            x, weight, ends = args[0], args[1].mT, given.pop("offs", None)
+            if ends is not None and not given and (x.ndim, weight.ndim) == (2, 3) and _suits(weight):
+                counted = ends.is_cpu and ends.dtype is torch.int32 and ends.shape == weight.shape[:1]
+                y = _multiply(x, weight, None, ends.contiguous()) if counted else None
+        return func(*args, **(kwargs or {})) if y is None else y

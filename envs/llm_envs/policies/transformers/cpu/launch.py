@@ -13,7 +13,7 @@ import torch
 KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 """The dtypes that the kernels read and write. They compute in float32."""
 ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-"""Whether the processor is an x86 without AVX-512, where torch is several times as slow in 16 bits as in 32."""
+"""Whether this is an x86 without AVX-512, where torch is several times as slow in 16 bits as in 32."""
 
 
 def readable(x: torch.Tensor) -> bool:

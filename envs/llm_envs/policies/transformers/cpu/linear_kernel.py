@@ -27,6 +27,7 @@ from llm_envs.policies.transformers.cpu.simd import (
 ARGUMENTS = 9
 TILE, LANES = 6, 16
 _PACKED_BYTES = 1 << 18  # A block of panels stays in the second-level cache while the weights pass.
+_MOST_OUTPUTS = 768  # So do the sums of one thread's share.
 
 
 def _for_each_height(v: Vectors, kind: int, height: Any, emit: Callable[[int], None]) -> None:
@@ -35,17 +36,17 @@ def _for_each_height(v: Vectors, kind: int, height: Any, emit: Callable[[int], N
             emit(rows)
 
 
-def _row_addresses(v: Vectors, first: Any, stride: Any, rows: int, left: Any) -> list[Any]:
-    """A panel that overhangs the ``left`` rows repeats the last, and so stores its results again."""
-    last = v.at(left, -1)
-    return [v.at(first, v.call("llvm.smin.i64", last.type, last, last.type(m)), stride) for m in range(rows)]
-
-
 @inlined(constants=1)
 def _pack(v: Vectors, kind: int, height: Any, left: Any, x: Any, inputs: Any, panel: Any) -> None:
+    """A panel that overhangs the ``left`` rows repeats the last."""
+    size, last = size_of(kind), v.at(left, -1)
+    stride = v.ir.mul(inputs, inputs.type(size))
+
     def emit(rows: int) -> None:
-        width, size = LANES // rows, size_of(kind)
-        sources = _row_addresses(v, x, v.ir.mul(inputs, inputs.type(size)), rows, left)
+        width = LANES // rows
+        sources = [
+            v.at(x, v.call("llvm.smin.i64", last.type, last, last.type(m)), stride) for m in range(rows)
+        ]
         with v.loop(v.ir.udiv(inputs, inputs.type(width))) as loop:
             parts = [v.load(v.at(source, loop.index, width * size), width, kind) for source in sources]
             v.store(v.at(panel, loop.index, 4 * LANES), v.join(parts))
@@ -54,36 +55,40 @@ def _pack(v: Vectors, kind: int, height: Any, left: Any, x: Any, inputs: Any, pa
 
 
 @inlined(constants=1)
-def _tile(v: Vectors, kind: int, height: Any, left: Any, panel: Any, addresses: Any, sizes: Any) -> None:
-    """The tile's rows of ``w``, and so its columns of ``y`` and ``bias``, lie ``apart``."""
-    w, bias, y = (v.ir.extract_value(addresses, i) for i in range(3))
-    inputs, outputs, apart = (v.ir.extract_value(sizes, i) for i in range(3))
+def _tile(v: Vectors, kind: int, height: Any, panel: Any, w: Any, inputs: Any, apart: Any, out: Any) -> None:
+    """The tile's rows of ``w`` lie ``apart``, and so do their sums in ``out``, which is [output, height]."""
     size = size_of(kind)
     streams = [v.at(w, v.ir.mul(apart, inputs), n * size) for n in range(TILE)]
 
     def emit(rows: int) -> None:
         width = LANES // rows
-        sums = [v.variable(v.full(0, LANES)) for _ in streams]
-        load = v.loader(width, kind)
+        sums, load = [v.variable(v.full(0, LANES)) for _ in streams], v.loader(width, kind)
         with v.loop(v.ir.udiv(inputs, inputs.type(width))) as loop:
             x = v.load(v.at(panel, loop.index, 4 * LANES), LANES)
             for stream, total in zip(streams, sums, strict=True):
                 weights = v.repeat(load(v.at(stream, loop.index, width * size)), LANES)
                 v.ir.store(v.multiply_add(weights, x, v.ir.load(total)), total)
-        targets = _row_addresses(v, y, v.ir.mul(outputs, outputs.type(size)), rows, left)
-        for n, total in enumerate(sums):
-            while (lanes := (x := v.ir.load(total)).type.count) > rows:
-                total = v.variable(v.ir.fadd(*(v.pick(x, range(odd, lanes, 2)) for odd in (0, 1))))
-            with v.ir.if_then(v.ir.icmp_signed("!=", bias, bias.type(0))):
-                v.ir.store(v.ir.fadd(x, v.load(v.at(bias, apart, n * size), 1, kind, rows)), total)
-            column = v.rounded(v.ir.load(total), kind)
-            for m, target in enumerate(targets):
-                v.store(v.at(target, apart, n * size), v.pick(column, [m]), kind)
+        for n, total in enumerate(map(v.ir.load, sums)):
+            while (lanes := total.type.count) > rows:
+                total = v.ir.fadd(*(v.pick(total, range(odd, lanes, 2)) for odd in (0, 1)))
+            v.store(v.at(out, apart, 4 * rows * n), total)
 
     _for_each_height(v, kind, height, emit)
 
 
-@register_jitable
+@inlined(constants=1)
+def _unpack(v: Vectors, kind: int, sums: Any, stride: Any, tiles: Any, bias: Any, y: Any) -> None:
+    """Write part of one row of ``y``, from sums that lie ``stride`` bytes apart."""
+    step, added = TILE * size_of(kind), v.variable(v.full(0, TILE))
+    with v.loop(tiles) as loop:
+        first = v.at(sums, v.ir.mul(loop.index, stride), TILE)
+        x = v.join([v.load(v.at(first, n, stride), 1) for n in range(TILE)])
+        with v.ir.if_then(v.ir.icmp_signed("!=", bias, bias.type(0))):
+            v.ir.store(v.load(v.at(bias, loop.index, step), TILE, kind), added)
+        v.store(v.at(y, loop.index, step), v.ir.fadd(x, v.ir.load(added)), kind)
+
+
+@register_jitable  # type: ignore[untyped-decorator]
 def _height(kind: int, left: int) -> int:
     """The rows of the next panel. Each row costs the same in any panel, so few are wasted.
 
@@ -106,9 +111,11 @@ def specialised(kind: int) -> Callable[[Any], None]:
         block = min(max(_PACKED_BYTES // (4 * inputs * LANES), 1), -(-rows // LANES)) * LANES
         groups = groups if ends else -(-rows // block)
         shares = min(threads, -(-8 * threads // groups))
+        shares *= -(-outputs // (shares * _MOST_OUTPUTS))
         share = min(-(-outputs // (shares * TILE)), outputs // TILE) * TILE
         shares = -(-outputs // share)
-        panels = allocate(4 * inputs * block)
+        panels, packed = allocate(4 * block * (inputs + share)), -1
+        sums = panels + 4 * block * inputs
         while True:
             ticket = take_ticket(task)
             if ticket >= groups * shares:
@@ -121,19 +128,21 @@ def specialised(kind: int) -> Callable[[Any], None]:
                 matrix = w + group * outputs * row_bytes
                 first, last = max(int32s(ends)[group - 1], 0) if group else 0, int32s(ends)[group]
             for top in range(first, min(last, rows), block):
-                count, m = min(block, min(last, rows) - top), 0
-                while m < count:
-                    height = _height(kind, count - m)
-                    _pack(kind, height, count - m, x + (top + m) * row_bytes, inputs, panels + 4 * inputs * m)
-                    m += height
-                for n in range(start, start + apart):
+                count = min(block, min(last, rows) - top)
+                for n in range(apart):
                     m = 0
                     while m < count:
-                        height, target = _height(kind, count - m), y + ((top + m) * outputs + n) * size
-                        addresses = matrix + n * row_bytes, bias + n * size if bias else 0, target
-                        sizes = inputs, outputs, apart
-                        _tile(kind, height, count - m, panels + 4 * inputs * m, addresses, sizes)
+                        height, panel = _height(kind, count - m), panels + 4 * inputs * m
+                        if top != packed and n == 0:
+                            _pack(kind, height, count - m, x + (top + m) * row_bytes, inputs, panel)
+                        tile, own = matrix + (start + n) * row_bytes, sums + 4 * share * m
+                        _tile(kind, height, panel, tile, inputs, apart, own + 4 * height * n)
+                        for row in range(min(height, count - m) if n == apart - 1 else 0):
+                            target = y + ((top + m + row) * outputs + start) * size
+                            added = bias + start * size if bias else 0
+                            _unpack(kind, own + 4 * row, 4 * height, apart, added, target)
                         m += height
+                packed = top
         release(panels)
 
     return multiply

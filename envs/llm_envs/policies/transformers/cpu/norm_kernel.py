@@ -1,4 +1,4 @@
-"""RMS normalisation, which is rounded to the input's dtype before the weight scales it."""
+"""RMS normalisation, in the two forms that ``norm.py`` describes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,10 @@ from llm_envs.policies.transformers.cpu.simd import FLOAT, Vectors, inlined, siz
 ARGUMENTS = 6
 
 
-@inlined(constants=1)
-def _normalise(v: Vectors, kind: int, x: Any, weight: Any, y: Any, width: Any, epsilon: Any) -> None:
+@inlined(constants=2)
+def _normalise(
+    v: Vectors, kind: int, centred: int, x: Any, weight: Any, y: Any, width: Any, epsilon: Any
+) -> None:
     eights, step, squares = v.ir.lshr(width, width.type(3)), 8 * size_of(kind), v.variable(v.full(0, 8))
     with v.loop(eights) as loop:
         part = v.load(v.at(x, loop.index, step), 8, kind)
@@ -20,11 +22,16 @@ def _normalise(v: Vectors, kind: int, x: Any, weight: Any, y: Any, width: Any, e
     scale = v.repeat(v.ir.fdiv(v.full(1, 1), root), 8)
     with v.loop(eights) as loop:
         source, factor, target = (v.at(address, loop.index, step) for address in (x, weight, y))
-        v.store(target, v.ir.fmul(v.load(source, 8, kind), scale), kind)
-        v.store(target, v.ir.fmul(v.load(target, 8, kind), v.load(factor, 8, kind)), kind)
+        normal, weights = v.ir.fmul(v.load(source, 8, kind), scale), v.load(factor, 8, kind)
+        if centred:
+            weights = v.ir.fadd(weights, v.full(1, 8))
+        else:
+            v.store(target, normal, kind)
+            normal = v.load(target, 8, kind)
+        v.store(target, v.ir.fmul(normal, weights), kind)
 
 
-def specialised(kind: int) -> Callable[[Any], None]:
+def specialised(kind: int, centred: int) -> Callable[[Any], None]:
     size = size_of(kind)
 
     def normalise(task: Any) -> None:
@@ -33,6 +40,8 @@ def specialised(kind: int) -> Callable[[Any], None]:
         for _ in range(threads):
             share = take_ticket(task)
             for row in range(share * rows // threads, min((share + 1) * rows // threads, rows)):
-                _normalise(kind, x + row * width * size, weight, y + row * width * size, width, task[7])
+                _normalise(
+                    kind, centred, x + row * width * size, weight, y + row * width * size, width, task[7]
+                )
 
     return normalise

@@ -86,21 +86,18 @@ class Vectors:
 
         return load
 
-    def rounded(self, x: Any, kind: int) -> Any:
-        """As ``kind`` stores it: the nearest value, and of two the even one."""
+    def store(self, address: Any, x: Any, kind: int = FLOAT32) -> None:
+        """Rounds to the nearest value, and of two to the even one."""
         b, length = self.ir, x.type.count
         stored = ir.VectorType(_STORED[kind], length)
-        if kind != BFLOAT16:
-            return b.fptrunc(x, stored) if kind == FLOAT16 else x
-        one, shift, half, nan = (self.full(n, length, INT) for n in (1, 16, 0x7FFF, 0x7FC0))
-        bits = b.bitcast(x, one.type)
-        nearest = b.lshr(b.add(b.add(bits, half), b.and_(b.lshr(bits, shift), one)), shift)
-        return b.trunc(b.select(b.fcmp_unordered("uno", x, x), nan, nearest), stored)
-
-    def store(self, address: Any, x: Any, kind: int = FLOAT32) -> None:
-        """Rounds ``x``, unless it is rounded already."""
-        x = self.rounded(x, kind) if x.type.element == FLOAT else x
-        self.ir.store(x, self.ir.inttoptr(address, x.type.as_pointer()), align=size_of(kind))
+        if kind == BFLOAT16:
+            one, shift, half, nan = (self.full(n, length, INT) for n in (1, 16, 0x7FFF, 0x7FC0))
+            bits = b.bitcast(x, one.type)
+            nearest = b.lshr(b.add(b.add(bits, half), b.and_(b.lshr(bits, shift), one)), shift)
+            x = b.trunc(b.select(b.fcmp_unordered("uno", x, x), nan, nearest), stored)
+        elif kind == FLOAT16:
+            x = b.fptrunc(x, stored)
+        b.store(x, b.inttoptr(address, stored.as_pointer()), align=size_of(kind))
 
     def prefetch(self, address: Any, size: int) -> None:
         for offset in range(0, size, LINE):
