@@ -51,7 +51,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, options: O
         for x in inputs:
             torch._dynamo.maybe_mark_dynamic(x, 0)
         blocks = mask.plan(blocks_of, query.device)
-        output, lse = _compiled()(*inputs, blocks, options.scale, options.softcap, sinks is not None)
+        tuning = _tuning(query.device, max(query.shape[-1], value.shape[-1]) * query.itemsize)
+        output, lse = _compiled()(*inputs, blocks, options.scale, options.softcap, sinks is not None, tuning)
     result: Tensor = output[:, :count]
     if sinks is not None:
         result = (result * torch.sigmoid(lse[:, :count] - sinks)[..., None]).to(query.dtype)
@@ -73,6 +74,23 @@ def _in_blocks(x: Tensor) -> Tensor:
     return blocks
 
 
+def _tuning(device: torch.device, head_bytes: int) -> dict[str, Any]:
+    """The kernel's options. By default torch may choose a decoding kernel, which limits the ratio of heads.
+
+    For wide heads, torch's tiles take about 150 KiB of shared memory. An L40S or an RTX 4090 has 99.
+    """
+    options: dict[str, Any] = {"BACKEND": "TRITON"}
+    if head_bytes > 256 and device.type == "cuda" and _shared_bytes(device) < 160 * 1024:
+        tiles = (f"BLOCK_{name}" for name in ("M", "N", "M1", "N1", "M2", "N2"))
+        options |= dict.fromkeys(tiles, 32 if head_bytes <= 512 else 16) | {"num_stages": 1, "num_warps": 4}
+    return options
+
+
+def _shared_bytes(device: torch.device) -> int:
+    """ROCm does not say, and torch has tiles of its own for it."""
+    return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 2**31)
+
+
 @functools.cache
 def _compiled() -> Any:
     # Only the marked sizes vary. Otherwise a second model would turn the scale and the cap into symbols.
@@ -81,7 +99,14 @@ def _compiled() -> Any:
 
 
 def _attend_blocks(
-    query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scale: float, cap: float | None, lse: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    blocks: Blocks,
+    scale: float,
+    cap: float | None,
+    lse: bool,
+    tuning: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The output, [1, Q * BLOCK, heads, D], and if asked each query's log-sum-exp."""
     query, key, value = (x.flatten(0, 1).transpose(0, 1)[None] for x in (query, key, value))
@@ -98,8 +123,7 @@ def _attend_blocks(
         scale=scale,
         enable_gqa=query.shape[1] != key.shape[1],
         return_aux=AuxRequest(lse=lse),
-        # The default may choose a decoding kernel, which restricts the ratio of heads.
-        kernel_options={"BACKEND": "TRITON"},
+        kernel_options=tuning,
     )
     return output.transpose(1, 2), None if aux.lse is None else aux.lse.transpose(1, 2)
 
