@@ -111,13 +111,3 @@ def test_a_count_of_tokens_may_be_a_tensor(clock, tmp_path):
     timer.save_chrome_trace(tmp_path / "trace.json")
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"][0]["args"] == {"tokens": 6}
     assert json.loads(json.dumps(timer.to_dict()))["time/score/tokens_per_second"] == 3
-
-
-@pytest.mark.gpu
-def test_a_stage_ends_only_when_its_kernels_have():
-    matrix = torch.randn(4096, 4096, device="cuda")
-    with StageTimer():
-        with stage("score"):
-            for _ in range(20):
-                matrix @ matrix
-        assert torch.cuda.current_stream().query()

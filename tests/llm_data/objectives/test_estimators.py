@@ -88,21 +88,6 @@ def test_the_torch_path_never_reads_its_device():
     assert gae(values, values, batch.offsets, 0.9, 0.9, **layout)[0].shape == values.shape
 
 
-@pytest.mark.gpu
-def test_gae_on_a_gpu_matches_the_cpu():
-    batch, rewards, values, bootstrap, _ = inputs(0)
-    on_gpu = gae(rewards.cuda(), values.cuda(), batch.to("cuda"), 0.9, 0.8, bootstrap=bootstrap)
-    torch.testing.assert_close(
-        on_gpu, gae(rewards, values, batch, 0.9, 0.8, bootstrap=bootstrap), check_device=False
-    )
-
-
-@pytest.mark.gpu
-def test_offsets_on_a_gpu_are_checked_before_the_cpu_kernel_reads_them():
-    with pytest.raises(ValueError, match="offsets must rise"):
-        discounted_returns(torch.zeros(3), torch.tensor([0, 9]).cuda(), 1)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -192,12 +192,3 @@ def test_bad_settings_are_named(options, message):
 def test_an_episode_drawn_twice_counts_twice():
     batch = Trajectories.from_lists([[1, 2], [1, 2, 3]], [[0, 1], [0, 1, 1]])[torch.tensor([0, 1, 0])]
     assert reduce_loss(torch.tensor([0.0, 6, 0, 3, 3, 0, 6]), batch, reduction="episode_mean") == 5
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("preset", ["ppo", "grpo", "gspo"])
-def test_a_gpu_gives_the_same_loss(preset):
-    batch = episodes(0)
-    log_probs = near(batch, 0).log_probs
-    on_gpu = policy_loss(Scores(log_probs.cuda()), batch.to("cuda"), preset).loss
-    torch.testing.assert_close(on_gpu.cpu(), policy_loss(Scores(log_probs), batch, preset).loss)

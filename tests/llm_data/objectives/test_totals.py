@@ -20,8 +20,8 @@ from tests.llm_data.objectives.batches import Bigram, episodes, near
 
 
 def row_sums(scores, batch):
-    rows = batch.per_token(torch.arange(len(batch)))
-    return torch.zeros(len(batch)).index_add(0, rows, scores.log_probs * batch.tokens.mask)
+    rows = batch.per_token(torch.arange(len(batch), device=batch.offsets.device))
+    return scores.log_probs.new_zeros(len(batch)).index_add(0, rows, scores.log_probs * batch.tokens.mask)
 
 
 # Each loss, and what it needs kept together.

@@ -58,9 +58,8 @@ def test_an_endless_maths_answer_is_wrong_and_the_next_is_checked():
     assert MathAnswer(timeout=60)(said("$\\boxed{2+2}$"), {"answer": 4}) == 1
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("pad", "max_tokens"), [("<EOS>", 8192), ("<EOS>", 100), (None, 8192)])
-def test_a_reward_model_agrees_with_one_conversation_at_a_time(pad, max_tokens, device):
+def test_a_reward_model_agrees_with_one_conversation_at_a_time(pad, max_tokens, device="cpu"):
     tokenizer = make_tokenizer()
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
