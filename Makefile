@@ -12,7 +12,7 @@ WORKERS ?= --numprocesses=logical --maxprocesses=4 --dist=loadfile
 WITH_VERL := PYTHONPATH=$(abspath .venv/verl)
 
 .PHONY: quickstart test test-docs test-install test-vllm test-slow test-gpu test-oldest test-newest
-.PHONY: lint docs bench bench-peers
+.PHONY: gpu-wheels lint docs bench bench-peers
 
 quickstart: .venv/.library
 	$(BIN)/python docs/tutorials/quickstart.py $(ARGS)
@@ -36,8 +36,17 @@ test-vllm:
 test-slow: .venv/.verl
 	$(WITH_VERL) $(BIN)/pytest -m slow $(APART) $(ARGS)
 
-test-gpu: .venv/.dev
-	$(BIN)/pytest -m gpu $(APART) tests benchmarks $(ARGS)
+# For a machine with no network, so it installs nothing: it runs on $(PYTHON)'s packages and the wheels below.
+test-gpu:
+	$(PYTHON) scripts/gpu.py $(ARGS)
+
+# On a connected machine: what a GPU machine with torch, transformers and peft usually lacks.
+GPU_PYTHON ?= 3.12
+gpu-wheels:
+	rm -rf build/gpu-wheels
+	$(PYTHON) -m pip download --quiet --dest build/gpu-wheels --no-deps --only-binary=:all: -c constraints.txt \
+		--python-version $(GPU_PYTHON) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		tensordict 'pyvers<0.3' tenacity filelock trl==1.20.0 datasets 'dill<0.4.2' 'multiprocess<0.70.20' $(ARGS)
 
 # These five, at each end of their ranges in pyproject.toml.
 oldest = $(shell grep -oE '(torch|tensordict|transformers|numba|numpy)>=[0-9.]+' pyproject.toml | sed 's/>/=/' | sort -u)
