@@ -16,8 +16,9 @@ head keeps its share of the work.
 | `mixture` | Granite 3.1 1B-A400M | 2 of 24 | 4,096 | 8 of 32 experts |
 | `images` | SmolVLM-256M | 5 of 30, and 2 of 12 | 8,192 | One picture of 1,024 patches and 64 tokens |
 
-TRL runs the agent in its own tool loop. It trains two rows at a time, sorted by length, which drops most of
-its padding. Each side runs alone in a new process, with one step to warm up and one timed.
+TRL runs the agent in its own tool loop. It trains on 1, 2 or 4 rows at a time, as suits the shape, sorted by
+length, which drops most of its padding. Each side runs alone in a new process, with one step to warm up and
+one timed.
 `python -m benchmarks.peers.grpo_shapes long` prints one shape, and `--help` lists its options for a GPU.
 """
 

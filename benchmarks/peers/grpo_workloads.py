@@ -78,15 +78,17 @@ class Shape:
     dtype: torch.dtype = torch.float32
     lora: bool = False
     image: bool = False
+    trl_rows: int = 2
+    """In a micro-batch of TRL's on a CPU. Fewer rows need less padding, and more add up fewer gradients."""
 
 
 SHAPES = {
-    "long": Shape("long replies", SMOLLM2, prompt=64, longest=768),
-    "agent": Shape("a ten-turn agent", SMOLLM2, longest=24, turns=10),
-    "bfloat16": Shape("bfloat16", SMOLLM2, cut=15, dtype=torch.bfloat16),
+    "long": Shape("long replies", SMOLLM2, prompt=64, longest=768, trl_rows=1),
+    "agent": Shape("a ten-turn agent", SMOLLM2, longest=24, turns=10, trl_rows=1),
+    "bfloat16": Shape("bfloat16", SMOLLM2, cut=15, dtype=torch.bfloat16, trl_rows=1),
     "lora": Shape("LoRA", SMOLLM2, lora=True),
-    "hybrid": Shape("a hybrid", QWEN3_5),
-    "mixture": Shape("a mixture of experts", GRANITE, cut=12),
+    "hybrid": Shape("a hybrid", QWEN3_5, trl_rows=4),
+    "mixture": Shape("a mixture of experts", GRANITE, cut=12, trl_rows=4),
     "images": Shape("an image", SMOLLM2, image=True),
 }
 
@@ -122,7 +124,7 @@ def workload(shape, device="cpu", prompts=1):
         tuple(np.linspace(shape.longest // 3, shape.longest, SAMPLES).round().astype(int).tolist()),
         shape.turns,
         search if shape.turns > 1 else None,
-        trl_rows=2 if device == "cpu" else None,
+        trl_rows=shape.trl_rows if device == "cpu" else None,
     )
 
 
