@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,29 +11,39 @@ from torch.autograd.function import once_differentiable
 
 
 def is_rms_norm(module: nn.Module) -> bool:
-    """Whether it has the form of Llama's, with a ``weight`` and a ``variance_epsilon``."""
-    if not isinstance(vars(module).get("variance_epsilon"), float) or "forward" in vars(module):
+    """Whether it has Llama's form: it rounds to the input's dtype, and then scales by the weight."""
+    return _has_form(module, "variance_epsilon", rms_norm)
+
+
+def is_centred_rms_norm(module: nn.Module) -> bool:
+    """Whether it has Gemma's form: it scales by one plus the weight, and then rounds."""
+    return _has_form(module, "eps", centred_rms_norm)
+
+
+def _has_form(module: Any, epsilon_name: str, form: Callable[..., Tensor]) -> bool:
+    if not isinstance(vars(module).get(epsilon_name), float) or "forward" in vars(module):
         return False
-    weight = module._parameters.get("weight")
-    return weight is not None and weight.ndim == 1 and _computes_rms_norm(type(module).forward)
+    weight, kind = module._parameters.get("weight"), type(module)
+    return weight is not None and weight.ndim == 1 and _computes(kind, kind.forward, epsilon_name, form)
 
 
 @functools.cache
-def _computes_rms_norm(forward: Callable[..., Any]) -> bool:
-    """Whether it needs only a weight and an epsilon, and gives ``rms_norm``'s result, rounded alike."""
-    code = getattr(forward, "__code__", None)
-    if code is None or code.co_varnames[1 : code.co_argcount] != ("hidden_states",):
-        return False
+def _computes(kind: Any, forward: Any, epsilon_name: str, form: Callable[..., Tensor]) -> bool:
+    """Whether ``forward`` needs only a weight and an epsilon, and gives ``form``'s result, rounded alike."""
     numbers = torch.arange(80, device="cpu").view(5, 16).sin()
-    x, weight = (
-        (numbers[:4] * numbers.new_tensor([[1e-2], [1], [1e2], [1e6]])).bfloat16(),
-        numbers[4].bfloat16(),
-    )
+    x = (numbers[:4] * numbers.new_tensor([[1e-2], [1], [1e2], [1e6]])).bfloat16()
+    bare, weight = object.__new__(kind), numbers[4].bfloat16()
+    vars(bare).update({"weight": weight, epsilon_name: 0.01})
     try:
-        result = forward(SimpleNamespace(weight=weight, variance_epsilon=0.01), x)
+        arguments = forward.__code__.co_varnames[1 : forward.__code__.co_argcount]
+        plain = forward.__module__.startswith("transformers.") and arguments == form.__code__.co_varnames[2:3]
+        return bool(plain and forward(bare, x).equal(form(weight, 0.01, x)))
     except Exception:  # It reads more of its module than that.
         return False
-    return forward.__module__.startswith("transformers.") and result.equal(rms_norm(weight, 0.01, x))
+
+
+def centred_rms_norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], 1 + weight.float(), epsilon).to(x.dtype)
 
 
 def rms_norm(weight: Tensor, epsilon: float, hidden_states: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""RMS normalisation, in the two forms that ``norm.py`` describes."""
+"""RMS normalisation, in the two forms of ``llm_data.models.norms``."""
 
 from collections.abc import Callable
 from typing import Any
