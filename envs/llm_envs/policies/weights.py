@@ -68,6 +68,7 @@ def folder_of(weights: Weights) -> Path | None:
     return named[0].parent if named else folder
 
 
+@torch.inference_mode(False)  # in which a shard cannot be detached
 def state_of(weights: Weights) -> Tensors:
     """The tensors of a model or a state dict, under their plain names. Nothing is copied."""
     state = weights.state_dict() if isinstance(weights, nn.Module) else weights
