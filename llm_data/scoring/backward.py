@@ -83,11 +83,17 @@ def backward(
     require_budget(max_tokens)
     if not torch.is_grad_enabled() or (not any(p.requires_grad for p in model.parameters()) and not hidden):
         raise RuntimeError("backward needs gradients to be on, and a model with a parameter that trains")
-    batch, teacher_prompts = _own_share(batch, teacher_prompts, shard, process_group)
+    # NCCL reduces on the current device, which a job that only passes DDP its device_ids has left at 0.
+    on_own_device = torch.cuda.device_of(next(model.parameters(), torch.empty(0)))
+    with on_own_device:
+        batch, teacher_prompts = _own_share(batch, teacher_prompts, shard, process_group)
     wanted = Wanted(entropy, hidden, router_loss, dropout, routes, processor)
     distillation = Distillation(_past_ddp(teacher), divergence, teacher_prompts, tokenizers)
     ranks, budget = Ranks(model, process_group), int(min(max_tokens, 2**62))
-    with _Call(model, batch.copy(), ranks, budget, wanted, _past_ddp(reference), distillation) as call:
+    with (
+        on_own_device,
+        _Call(model, batch.copy(), ranks, budget, wanted, _past_ddp(reference), distillation) as call,
+    ):
         source = Source(batch, call.forward)
         # A compiled function cannot wait for the model in the middle of its graph.
         scores = source.read() if hasattr(loss, "_torchdynamo_orig_callable") else PendingScores.of(source)
