@@ -6,11 +6,13 @@ record. *Fixed* is 10,000 rows of 5 floats and 3x32x32 bytes, beside TorchRL's s
 memmap storage checksums every row that it writes, and every row that it reads unless that passed in the last
 10 seconds, as most here have. TorchRL's overwrites its rows in place, with no checksum and no commit, so the
 *checked* case gives it both: one XXH64 of each field's new rows, and a record of those and the cursor. The
-limit is one plain copy of as many bytes.
+limit is one plain copy of as many bytes, from a source that stays in the processor's cache. A buffer's rows do
+not stay there, so one case also gives a copy from a random place in a source with as many bytes as all the rows.
 """
 
 import functools
 import os
+import random
 import struct
 import tempfile
 
@@ -76,12 +78,19 @@ def plain_copy(size):
     return "plain copy", functools.partial(target.copy_, source)
 
 
+def uncached_copy(size, parts):
+    target, *sources = torch.ones(parts + 1, int(size), dtype=torch.uint8)
+    return "uncached copy", lambda: target.copy_(random.choice(sources))
+
+
 def ragged():
     batch = ragged_rows(8192)
-    peers, limit = torchrl_ragged_routes(batch), plain_copy(BATCH * 17 * batch.lengths.float().mean())
-    for storage in STORAGES:
+    peers, size = torchrl_ragged_routes(batch), BATCH * 17 * batch.lengths.float().mean()
+    cases = [(storage, plain_copy(size)) for storage in STORAGES]
+    for storage, limit in [*cases, ("tensor", uncached_copy(size, len(batch) // BATCH))]:
+        case = f"sample 256 ragged, {storage}" + ", again" * (limit[0] != "plain copy")
         with filled(storage, batch) as ours:
-            yield race(f"sample 256 ragged, {storage}", functools.partial(ours.sample, BATCH), peers, limit)
+            yield race(case, functools.partial(ours.sample, BATCH), peers, limit)
 
 
 def fixed():
