@@ -23,7 +23,8 @@ def is_centred_rms_norm(module: nn.Module) -> bool:
 def _has_form(module: Any, epsilon_name: str, form: Callable[..., Tensor]) -> bool:
     if not isinstance(vars(module).get(epsilon_name), float) or "forward" in vars(module):
         return False
-    weight, kind = module._parameters.get("weight"), type(module)
+    kind: Any = type(module)
+    weight = module._parameters.get("weight")
     return weight is not None and weight.ndim == 1 and _computes(kind, kind.forward, epsilon_name, form)
 
 
@@ -69,7 +70,7 @@ class _OnCpu(torch.autograd.Function):
             .rsqrt_()
         )
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        return torch.mul(x, scale).mul_(weight)
 
     @staticmethod
     @once_differentiable
