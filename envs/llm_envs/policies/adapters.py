@@ -84,8 +84,9 @@ def _merged(module: nn.Module, tensors: Tensors) -> Any:
         return tensor if name is None else nn.Parameter(tensors[name].clone(), requires_grad=False)
 
     twin = unsharded_twin(module, replace)
-    for state in map(vars, twin.modules()):  # A merge writes to these, which a twin shares.
-        state |= {name: copy.copy(state[name]) for name in ("merged_adapters", "_caches") if name in state}
+    for inner in twin.modules():  # A merge writes to these, which a twin shares.
+        for name in vars(inner).keys() & {"merged_adapters", "_caches"}:
+            vars(inner)[name] = copy.copy(vars(inner)[name])
     merge = not (twin.disable_adapters or getattr(twin, "merged", False))
     if hasattr(type(twin), "unload_and_optionally_merge_module"):
         return twin.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)
