@@ -30,7 +30,7 @@ test-install: .venv/.dev
 # vLLM pins other versions of our dependencies, so it has an environment of its own.
 test-vllm:
 	bash scripts/vllm_env.sh .venv-vllm
-	.venv-vllm/bin/pytest -m "not slow" tests/vllm $(ARGS)
+	.venv-vllm/bin/pytest -m "not slow" tests/vllm tests/llm_envs/policies/test_vllm_calls.py $(ARGS)
 
 # Kill tests and soaks at their full size.
 test-slow: .venv/.verl
@@ -50,6 +50,8 @@ gpu-wheels:
 
 # These five, at each end of their ranges in pyproject.toml.
 oldest = $(shell grep -oE '(torch|tensordict|transformers|numba|numpy)>=[0-9.]+' pyproject.toml | sed 's/>/=/' | sort -u)
+# That transformers needs torchvision for the image processors in the tests.
+oldest += torchvision
 newest = --upgrade torch tensordict transformers numba numpy
 # The second install is there because the peers hold some of the five back, as TorchRL does tensordict.
 test-oldest test-newest: test-%: .venv/.torch

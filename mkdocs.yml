@@ -86,6 +86,7 @@ nav:
       - collectors.md
       - policies.md
       - vllm.md
+      - fsdp.md
       - cluster.md
       - replay.md
       - shards.md
@@ -118,3 +119,4 @@ nav:
           - api/returned.md
       - internals.md
       - contributing.md
+      - gpu.md

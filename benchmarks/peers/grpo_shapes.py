@@ -18,7 +18,10 @@ head keeps its share of the work.
 
 TRL runs the agent in its own tool loop. It trains on 1, 2 or 4 rows at a time, as suits the shape, sorted by
 length, which drops most of its padding. Each side runs alone in a new process, with one step to warm up and
-one timed.
+one timed. Two ratios are higher than a whole model on a GPU would give. With `bfloat16`, our sampling kernels
+meet torch's emulation of that type. With `agent`, we skip part of the last layer on the context, which saves
+about 12% of training in 5 layers and 2% in 30.
+
 `python -m benchmarks.peers.grpo_shapes long` prints one shape, and `--help` lists its options for a GPU.
 """
 

@@ -3,11 +3,15 @@
 `score` and backward, in float32. The group is 8 replies of 16 to 64 tokens to one prompt of 192, on
 SmolLM2-135M. The padded batch is the model's own forward with logits for the replies only. The small model is
 a Llama of 2 layers and width 128. The small hybrids have that width and 4 layers, of which 3 are recurrent,
-and both sides run transformers' reference kernels. The agent runs are the first two in `LLM_DATA_TEST_DATA`,
-with a vocabulary of the words that they use, and are left out without it. The head is 4,096 tokens x 151,936
-words at width 64, and its memory is what it adds to the peak of a process. The group and each head are timed
-by one call. torch's `linear_cross_entropy` gives a log-prob for each token, as ours does, in chunks of 128
-tokens.
+and both sides run transformers' reference kernels. We skip part of the last layer on a prompt, which saves far
+more in these shallow models than in a deep one. So the case with nothing shared is also given with every token
+scored, where there is nothing to skip. The agent runs are the first two in `LLM_DATA_TEST_DATA`, with a
+vocabulary of the words that they use, and are left out without it.
+
+The head is 4,096 tokens x 151,936 words at width 64, and its memory is what it adds to the peak of a process.
+It takes four matrix products to full logits' three, so on a wide head it would save memory but not time.
+torch's `linear_cross_entropy` gives a log-prob for each token, as ours does, in chunks of 128 tokens. The
+group and each head are timed by one call.
 """
 
 import json
@@ -44,8 +48,9 @@ def run():
     torch.manual_seed(0)
     yield trie_row()
     yield group_row()
-    ours, plain = ours_and_padded(small_model(2048), [words(256) for _ in range(8)], 128)
-    yield race("8 x 256, nothing shared or padded, small model", ours, {"padded batch": plain})
+    for shape, (rows, prompt) in unshared_shapes().items():
+        ours, plain = ours_and_padded(small_model(2048), rows, prompt)
+        yield race(f"{shape}, small model", ours, {"padded batch": plain})
     yield from hybrid_rows()
     if "LLM_DATA_TEST_DATA" in os.environ:
         yield agent_row(Path(os.environ["LLM_DATA_TEST_DATA"]))
@@ -71,13 +76,18 @@ def small_hybrid(name):
     return AutoModelForCausalLM.from_config(config)
 
 
-def hybrid_shapes():
+def unshared_shapes():
     """Each shape's rows, and the length of their prompts."""
+    rows = [words(256) for _ in range(8)]
+    return {"8 x 256, nothing shared or padded": (rows, 128), "8 x 256, every token scored": (rows, 1)}
+
+
+def hybrid_shapes():
     long, short = words(768), words(64)
     return {
         "8 replies of 64 to a prompt of 768": ([long + words(64) for _ in range(8)], 768),
         "8 replies of 768 to a prompt of 64": ([short + words(768) for _ in range(8)], 64),
-        "8 x 256, nothing shared or padded": ([words(256) for _ in range(8)], 128),
+        **unshared_shapes(),
     }
 
 
