@@ -110,9 +110,9 @@ def _attend_blocks(
 ) -> tuple[Tensor, Tensor | None]:
     """The output, [1, Q * BLOCK, heads, D], and if asked each query's log-sum-exp."""
     query, key, value = (x.flatten(0, 1).transpose(0, 1)[None] for x in (query, key, value))
-    mask = BlockMask(
+    mask = BlockMask(  # type: ignore[misc]
         (query.shape[2], key.shape[2]),
-        *blocks.lists,
+        *blocks.lists,  # type: ignore[arg-type]
         BLOCK_SIZE=(BLOCK, BLOCK),
         mask_mod=lambda batch, head, query, key: blocks.sees(query, key),
     )
