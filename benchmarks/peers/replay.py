@@ -6,8 +6,9 @@ record. *Fixed* is 10,000 rows of 5 floats and 3x32x32 bytes, beside TorchRL's s
 memmap storage checksums every row that it writes, and every row that it reads unless that passed in the last
 10 seconds, as most here have. TorchRL's overwrites its rows in place, with no checksum and no commit, so the
 *checked* case gives it both: one XXH64 of each field's new rows, and a record of those and the cursor. The
-limit is one plain copy of as many bytes, from a source that stays in the processor's cache. A buffer's rows do
-not stay there, so one case also gives a copy from a random place in a source with as many bytes as all the rows.
+limit is one plain copy of as many bytes, from a source that stays in the processor's cache. A buffer's rows
+do not stay there, so one case also gives a copy from a random place in a source with as many bytes as all the
+rows.
 """
 
 import functools

@@ -3,9 +3,9 @@
 `score` and backward, in float32. The group is 8 replies of 16 to 64 tokens to one prompt of 192, on
 SmolLM2-135M. The padded batch is the model's own forward with logits for the replies only. The small model is
 a Llama of 2 layers and width 128. The small hybrids have that width and 4 layers, of which 3 are recurrent,
-and both sides run transformers' reference kernels. We skip part of the last layer on a prompt, which saves far
-more in these shallow models than in a deep one. So the case with nothing shared is also given with every token
-scored, where there is nothing to skip. The agent runs are the first two in `LLM_DATA_TEST_DATA`, with a
+and both sides run transformers' reference kernels. We skip part of the last layer on a prompt, which saves
+far more in these shallow models than in a deep one. So the case with nothing shared is also given with every
+token scored, where there is nothing to skip. The agent runs are the first two in `LLM_DATA_TEST_DATA`, with a
 vocabulary of the words that they use, and are left out without it.
 
 The head is 4,096 tokens x 151,936 words at width 64, and its memory is what it adds to the peak of a process.
