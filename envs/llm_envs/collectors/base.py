@@ -63,6 +63,9 @@ class BaseCollector:
         self._env, self._player, self._watch = env, player, watch
         self._scheduler = Scheduler(player, len(env), schedule)
         self._in_step, self._closed = in_step, False
+        self._peers = Peers()
+        if watch.last:
+            self._join(watch.last.peers)
 
     @property
     def version(self) -> int:
@@ -139,7 +142,9 @@ class BaseCollector:
             weights: to sample from, under the version that was saved.
             allow_changes: only warn of edited prompts.
         """
-        self._check_resume(state, False, allow_changes)
+        self._join(Peers.of(weights))
+        with self._peers.together("resuming"):
+            self._check_resume(state, False, allow_changes)
         self._restore(state, weights)
 
     @contextlib.contextmanager
@@ -208,23 +213,15 @@ class BaseCollector:
             buffer: to load the saved buffer into, if and only if one was saved.
             allow_changes: only warn of edited prompts, and of settings unlike the saved groups'.
         """
-        file, saved_buffer = Path(folder, _STATE), Path(folder, _BUFFER)
-        if not file.is_file():
-            raise FileNotFoundError(
-                f"{folder} has no {_STATE}. Pass the folder that latest_checkpoint returns"
-            )
-        if saved_buffer.exists() and buffer is None:
-            raise ValueError(
-                f"{folder} holds a buffer, whose rows would be lost. Pass buffer= to load it into"
-            )
-        if buffer is not None and not saved_buffer.exists():
-            raise ValueError(f"{folder} was saved without a buffer")
-        state, before = read_state(file), run(self._scheduler.progress())
-        self._check_resume(state, state.get("has_saved_groups", False), allow_changes)
+        self._join(Peers.of(weights))
+        with self._peers.together("resuming"):
+            state, before = _saved_state(Path(folder), buffer), run(self._scheduler.progress())
+            self._check_resume(state, state.get("has_saved_groups", False), allow_changes)
         self._restore(state, weights)
         try:
-            if buffer is not None:
-                buffer.load(saved_buffer)
+            with self._peers.together("loading the saved buffer"):
+                if buffer is not None:
+                    buffer.load(Path(folder, _BUFFER))
         except BaseException:
             self._restore(before, weights)  # Or the prompts in that buffer would be skipped.
             raise
@@ -255,6 +252,12 @@ class BaseCollector:
             warnings.warn(change, stacklevel=3)
 
     def _restore(self, state: dict[str, Any], weights: Weights) -> None:
+        versions = self._peers.exchange("resuming", state["version"])
+        if len(set(versions.values())) > 1:
+            raise ValueError(
+                f"The ranks' checkpoints are of different steps, with the versions {versions}, as when a run "
+                "dies while saving. Resume from the newest one that every rank has."
+            )
         run(self._scheduler.restore(state, weights))
         self._watch.last = replace(Handover.of(weights), version=state["version"])
 
@@ -263,9 +266,10 @@ class BaseCollector:
         new, last = Handover.of(weights), self._watch.at(self.version)
         self._hand_over(weights, new, self.version + (last is not None and not last.is_same(new)))
 
-    @property
-    def _peers(self) -> Peers:
-        return self._watch.last.peers if self._in_step and self._watch.last else Peers()
+    def _join(self, peers: Peers) -> None:
+        """Ranks stay in step for good: the trainer is still sharded after it has sent a folder."""
+        if self._in_step and not peers.alone:
+            self._peers = peers
 
     @contextlib.contextmanager
     def _pausing_on_error(self) -> Iterator[None]:
@@ -289,6 +293,7 @@ class BaseCollector:
         with stage("weight sync"):
             run(self._scheduler.update_weights(weights, version))
         self._watch.last = replace(handover, version=version)
+        self._join(handover.peers)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -300,3 +305,14 @@ class BaseCollector:
         if self._device.type == "cuda":  # From pinned memory, the copy overlaps the work already queued.
             return batch.pin_memory().to(self._device, non_blocking=True)
         return batch.to(self._device)
+
+
+def _saved_state(folder: Path, buffer: Saveable | None) -> dict[str, Any]:
+    has_buffer = (folder / _BUFFER).exists()
+    if not (folder / _STATE).is_file():
+        raise FileNotFoundError(f"{folder} has no {_STATE}. Pass the folder that latest_checkpoint returns")
+    if has_buffer and buffer is None:
+        raise ValueError(f"{folder} holds a buffer, whose rows would be lost. Pass buffer= to load it into")
+    if buffer is not None and not has_buffer:
+        raise ValueError(f"{folder} was saved without a buffer")
+    return read_state(folder / _STATE)

@@ -13,6 +13,7 @@ from llm_envs.collectors.player import Job
 from llm_envs.collectors.schedule import Schedule
 from llm_envs.environments.env import Env
 from llm_envs.environments.rollout import play_group
+from llm_envs.policies.peers import Peers
 from llm_envs.policies.protocol import Policy, Sampling
 from llm_envs.policies.weights import Weights
 
@@ -105,11 +106,13 @@ class Collector(BaseCollector):
             sampling=sampling,
         )
         super().__init__(env, LocalPlayer(env, policy), schedule, device, watch_of(policy))
+        model = getattr(policy, "shared_model", None)
+        self._join(Peers.of(model))
         if weights is not None:
             self._begin_with(weights)
         elif self._watch.at(policy.version):
             self._follow_model()
-        elif (model := getattr(policy, "shared_model", None)) is not None:
+        elif model is not None:
             self._watch.last = replace(Handover.of(model), version=policy.version)
         self._scheduler.schedule = replace(schedule, first_version=policy.version)
         if max_lag:

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from transformers import PreTrainedTokenizerFast
 
 from llm_data import Trajectories, backward, group_advantages, policy_loss, score
-from llm_envs import ChatEnv, Collector, Request, Sampling, TransformersPolicy, evaluate
+from llm_envs import ChatEnv, Collector, Request, Sampling, TransformersPolicy, evaluate, latest_checkpoint
 from tests.docs.pages import ROOT, run_page
 from tests.llm_envs.policies.tiny import assert_exact, tiny_model
 from tests.ranks import fsdp, on_two_ranks
@@ -259,6 +259,59 @@ def outside_a_collector(rank, tokenizer, folder):
 def test_evaluation_direct_calls_and_weights_from_elsewhere(tokenizer, tmp_path):
     plain(seed=2).save_pretrained(tmp_path)
     on_two_ranks(outside_a_collector, tokenizer, str(tmp_path))
+
+
+def change_while_gathered(rank, tokenizer):
+    model = by_layer(plain())
+    policy = TransformersPolicy(model, tokenizer)
+    with policy.gathered():
+        reply_of(policy)
+        model.load_state_dict(by_layer(plain(seed=1)).state_dict())
+        with pytest.raises(RuntimeError, match="changes inside that block"):
+            reply_of(policy)
+        asyncio.run(policy.update_weights(model, 1))
+        assert_exact(plain(seed=1), [5, 6, 7], reply_of(policy))
+
+
+def test_weights_that_training_has_left_behind_are_not_sampled(tokenizer):
+    on_two_ranks(change_while_gathered, tokenizer)
+
+
+def with_whole_weights(rank, tokenizer):
+    sizes, whole = [], plain(seed=1).state_dict()
+    with collector_of(rank, TransformersPolicy(by_layer(plain()), tokenizer), weights=whole) as collector:
+        for batch in collector:
+            sizes.append(len(batch))
+            collector.update_weights(whole)
+    return sizes
+
+
+def test_ranks_stay_in_step_when_the_weights_sent_are_not_sharded(tokenizer):
+    assert on_two_ranks(with_whole_weights, tokenizer) == [[6, 6, 6], [6, 6, 0]]
+
+
+def resume_unevenly(rank, tokenizer, path):
+    model, path = by_layer(plain()), path / str(rank)
+    with collector_of(rank, TransformersPolicy(model, tokenizer)) as collector:
+        folders, batches = [], []
+        for _ in range(2):
+            batches.append(content(next(collector)))
+            collector.update_weights(model)
+            with collector.checkpoint(path, keep_last=2):
+                pass
+            folders.append(latest_checkpoint(path))
+    with collector_of(rank, TransformersPolicy(model, tokenizer)) as collector:
+        with pytest.raises(ValueError, match=r"different steps.*0: 1, 1: 2"):
+            collector.resume(folders[rank], model)
+        with pytest.raises(FileNotFoundError if rank else RuntimeError, match=r"has no collector\.json"):
+            collector.resume(path if rank else folders[0], model)
+        assert collector.version == 0
+        collector.resume(folders[0], model)
+        assert content(next(collector)) == batches[1]
+
+
+def test_ranks_resume_from_one_step_or_not_at_all(tokenizer, tmp_path):
+    on_two_ranks(resume_unevenly, tokenizer, tmp_path)
 
 
 def in_other_ways(rank, tokenizer):

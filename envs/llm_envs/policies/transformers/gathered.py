@@ -91,12 +91,13 @@ class GatheredModel:
 
     def require_current(self, was_idle: bool) -> None:
         """Called before each step. Whole weights may have been freed, or left behind by training."""
-        may_be_stale = was_idle and not (self._kept or self._in_block)
+        may_be_stale = was_idle and not self._kept
         is_freed = self.model is self._twin and not self._wholes
         if is_freed or (may_be_stale and fingerprint(self._source) != self._fingerprint):
             raise RuntimeError(
                 "The model is sharded, and this rank does not hold its latest weights whole. Sample through "
-                "a collector or evaluate, or inside `with policy.gathered():`, on every rank."
+                "a collector or evaluate, or inside `with policy.gathered():`, on every rank. If the model "
+                "changes inside that block, enter it again or call update_weights."
             )
 
     @torch.inference_mode(False)
