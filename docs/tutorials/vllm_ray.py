@@ -40,7 +40,7 @@ env = ChatEnv(prompts, reward=lambda messages, info: -len(messages[-1]["content"
 #
 # An engine cannot be sent to a worker, so a [`RayCollector`](../cluster.md) takes functions, and each worker
 # calls one. With `processed_logprobs`, vLLM reports log-probs at the temperature that it samples at. The
-# last line of options is for a CPU; [vLLM](../vllm.md#on-a-cpu) says how to get that build.
+# first line of options is for a CPU; [vLLM](../vllm.md#on-a-cpu) says how to get that build.
 
 
 def make_policy():
@@ -49,7 +49,8 @@ def make_policy():
     from vllm import LLM
 
     options = {} if gpus_each else {"enforce_eager": True, "enable_chunked_prefill": False}
-    llm = LLM(args.model, dtype="float32", max_model_len=256, logprobs_mode="processed_logprobs", **options)
+    options |= {"max_model_len": 256, "gpu_memory_utilization": 0.3}  # The trainer may share this GPU.
+    llm = LLM(args.model, dtype="float32", logprobs_mode="processed_logprobs", **options)
     return VLLMPolicy(llm, tokenizer, Sampling(max_new_tokens=12, temperature=0.7))
 
 

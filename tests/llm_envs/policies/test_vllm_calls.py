@@ -33,6 +33,8 @@ ROOTS += [Path(INSTALLED.origin).parent] if INSTALLED else []
 MODEL = {"max_model_len": 9, "logprobs_mode": "raw_logprobs", "multimodal_config": {}}
 MODEL |= {"return_sampling_mask": False, "hf_config_path": None, "model": "name"}
 TRANSFER = SimpleNamespace(backend="nccl")
+BOUNDED = {"gpu_memory_utilization": 0.3}
+UNBOUNDED = {"gpu_memory_utilization": None, "enable_extensible_kv_cache": True}  # the default from 0.34
 
 
 @pytest.fixture(scope="module", params=ROOTS, ids=lambda root: root.parent.name)
@@ -108,7 +110,7 @@ async def use_every_method(policy):
         await getattr(engine, name)(*args)
 
 
-def local_engine(source, in_process):
+def local_engine(source, in_process, cache=BOUNDED):
     stand_in, waiting = source.object, []
 
     def add_request(request_id, prompt, **_):
@@ -129,6 +131,7 @@ def local_engine(source, in_process):
     config = stand_in(
         "VllmConfig",
         lora_config=None,
+        cache_config=stand_in("CacheConfig", **cache),
         parallel_config=stand_in("ParallelConfig", distributed_executor_backend="uni", **sizes),
         aux_output_config=stand_in("AuxOutputConfig", enable_return_routed_experts=False),
     )
@@ -169,6 +172,10 @@ def test_calls_to_an_engine_in_the_process(source, vllm, tokenizer):
     calls = {f"LLM.{name}" for name in re.findall(r"\b_?llm\.(\w+)\(", text)}
     calls |= {f"LLMEngine.{name}" for name in re.findall(r"\b_engine\.(\w+)\(", text)}
     assert calls and calls <= source.bound
+    if UNBOUNDED.keys() <= source.members("CacheConfig").keys():
+        assert VLLMPolicy(local_engine(source, True, UNBOUNDED), tokenizer)._engine.info.fills_our_gpu
+        with pytest.raises(ValueError, match="gpu_memory_utilization"):
+            VLLMPolicy(local_engine(source, True, UNBOUNDED), tokenizer, transfer=TRANSFER)
 
 
 def test_calls_to_a_server(source, vllm, tokenizer, monkeypatch):
@@ -187,6 +194,7 @@ def test_calls_to_a_server(source, vllm, tokenizer, monkeypatch):
     )
     aux = json("AuxOutputConfig", enable_return_routed_experts=False)
     config = {"model_config": json("ModelConfig", **MODEL), "aux_output_config": aux, "lora_config": None}
+    config["cache_config"] = cache = json("CacheConfig", **BOUNDED)
     literal = {
         "/version": {"version": vllm.__version__},
         "/server_info": {"vllm_config": json("VllmConfig", instance_id="1", **config)},
@@ -217,6 +225,10 @@ def test_calls_to_a_server(source, vllm, tokenizer, monkeypatch):
     text = "".join(file.read_text() for file in Path(ours.__file__).parent.glob("*.py"))
     routes = set(re.findall(r'"(/[a-z][\w/]+)[?"]', text)) - {"/v1"}
     assert routes and routes <= source.bound
+    cache |= UNBOUNDED
+    VLLMServerPolicy(url, tokenizer)
+    with pytest.raises(ValueError, match="gpu_memory_utilization"):
+        VLLMServerPolicy(url, tokenizer, transfer=TRANSFER)
 
 
 def test_the_extra_allows_the_checked_releases_and_others_are_refused():

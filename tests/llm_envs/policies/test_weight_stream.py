@@ -124,6 +124,17 @@ def test_an_engine_that_fails_midway_fails_both_ranks_and_the_next_update_works(
         torch.testing.assert_close(tensors, dict(model_for("tensors").state_dict()))
 
 
+def test_an_engine_that_fills_the_gpu_takes_weights_only_from_the_host():
+    engine = Engine("", "tensors")
+    engine.info = engine.info._replace(fills_our_gpu=True)
+    updater = Updater(engine, Retry(None, 0), None)
+    with pytest.raises(ValueError, match="gpu_memory_utilization"):
+        asyncio.run(updater.update(model_for("tensors").to("meta"), 1))
+    assert not engine.tensors
+    asyncio.run(updater.update(model_for("tensors"), 1))
+    assert engine.tensors
+
+
 def share_an_engine(rank, route):
     engine = Engine("the same", route)
     updater = Updater(engine, Retry(None, 0), None)

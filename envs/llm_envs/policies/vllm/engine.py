@@ -19,6 +19,11 @@ ADAPTER_NAME = "llm-data"
 
 CACHE_KEPT = "vLLM could not drop the keys and values that the old weights computed"
 
+NO_ROOM = (
+    "vLLM's cache has taken all the free memory of its GPU, which leaves none for {}. Start the engine with "
+    "gpu_memory_utilization: about 0.3 if it shares the trainer's GPU, and 0.9 if it has its own."
+)
+
 NOT_A_LOG_PROB = -9999.0
 """What vLLM reports in place of NaN and minus infinity."""
 
@@ -35,6 +40,8 @@ class EngineInfo(NamedTuple):
     reads_images: bool
     returns_support: bool
     returns_routes: bool
+    fills_our_gpu: bool = False
+    """Whether its cache has taken all that was free on a GPU which this process sees."""
 
 
 class Completion(NamedTuple):

@@ -12,7 +12,14 @@ from typing import Any
 import torch
 
 from llm_data.extras import require
-from llm_envs.policies.vllm.engine import ADAPTER_NAME, CACHE_KEPT, INTERRUPTED, Completion, EngineInfo
+from llm_envs.policies.vllm.engine import (
+    ADAPTER_NAME,
+    CACHE_KEPT,
+    INTERRUPTED,
+    NO_ROOM,
+    Completion,
+    EngineInfo,
+)
 from llm_envs.policies.vllm.prompts import EnginePrompt
 from llm_envs.policies.vllm.transfer import Transfer
 from llm_envs.policies.vllm.versions import require_vllm
@@ -39,6 +46,10 @@ class LocalEngine:
                 "An external_launcher engine that spans ranks needs the same requests at the same steps on "
                 "all of them, which episodes do not give. Use one engine for each rank, or a server."
             )
+        cache = self._engine.vllm_config.cache_config
+        fills_gpu = cache.gpu_memory_utilization is None and cache.enable_extensible_kv_cache
+        if fills_gpu and transfer:
+            raise ValueError(NO_ROOM.format("the buffers of transfer="))
         self.info = EngineInfo(
             identity=uuid.uuid4().hex,
             context_length=model.max_model_len,
@@ -48,6 +59,7 @@ class LocalEngine:
             reads_images=model.multimodal_config is not None,
             returns_support=model.return_sampling_mask,
             returns_routes=self._engine.vllm_config.aux_output_config.enable_return_routed_experts,
+            fills_our_gpu=fills_gpu,
         )
         self._transfer = Transfer(transfer, _transfer_client(llm)) if transfer else None
         # The current CUDA device belongs to a thread, and a new thread starts on device 0.

@@ -15,6 +15,7 @@ from llm_envs.policies.vllm.engine import (
     CACHE_KEPT,
     FRESH_LABEL,
     INTERRUPTED,
+    NO_ROOM,
     Completion,
     EngineInfo,
 )
@@ -133,7 +134,9 @@ class ServerEngine:
             raise TimeoutError(
                 f"The vLLM server at {self._server.url} did not answer in {timeout:g} s"
             ) from None
-        model = config["model_config"]
+        model, cache = config["model_config"], config["cache_config"]
+        if self._transfer and cache["gpu_memory_utilization"] is None and cache["enable_extensible_kv_cache"]:
+            raise ValueError(NO_ROOM.format("the buffers of transfer="))
         self._model = self._model or model["hf_config_path"] or model["model"]
         return EngineInfo(
             identity=config["instance_id"],

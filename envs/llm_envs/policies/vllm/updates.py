@@ -24,7 +24,7 @@ from llm_envs.policies.adapters import save_adapter
 from llm_envs.policies.outgoing import Outgoing
 from llm_envs.policies.retry import Retry
 from llm_envs.policies.staging import Staging
-from llm_envs.policies.vllm.engine import FRESH_LABEL, Engine
+from llm_envs.policies.vllm.engine import FRESH_LABEL, NO_ROOM, Engine
 from llm_envs.policies.weight_shapes import ExpectedWeights, read_shapes
 from llm_envs.policies.weight_stream import WeightStream
 from llm_envs.policies.weights import ADAPTER_CONFIG, Weights, changes_base_weights
@@ -186,6 +186,8 @@ class Updater:
 
     def _prepare(self, outgoing: Outgoing, leads: bool) -> _Update:
         stream, folder = outgoing.stream, outgoing.folder
+        if self._engine.info.fills_our_gpu and stream.device.type != "cpu":
+            raise ValueError(NO_ROOM.format("a trainer"))
         if outgoing.peft_model is not None:
             return self._prepare_adapter(
                 save_adapter(outgoing.peft_model, stream, self._staging.new_folder())
