@@ -89,11 +89,13 @@ def call(parts: ModelParts, inputs: Inputs, **options: Any) -> Any:
 
 def _through_head(parts: ModelParts, inputs: Inputs, head: Head) -> tuple[Tensor, Tensor]:
     own_head, own_forward, found = parts.head.forward, parts.core.forward, []
+    sharded = parts.sharded
     output_type = require("transformers.modeling_outputs", "transformers").CausalLMOutput
 
     def head_forward(hidden: Tensor) -> Tensor:
-        # A copy, as FSDP2 cannot hook a view.
-        found.extend([head(own_head, _by_slot(hidden, inputs))[None].clone(), hidden])
+        # Copies, as FSDP2 cannot hook a view.
+        found.append(head(own_head, _by_slot(hidden, inputs))[None].clone())
+        found.append(hidden.clone() if sharded else hidden)
         return found[0]
 
     def core_forward(*args: Any, **kwargs: Any) -> Any:
@@ -107,7 +109,7 @@ def _through_head(parts: ModelParts, inputs: Inputs, head: Head) -> tuple[Tensor
     with swapped(parts.head, "forward", uncompiled), swapped(parts.core, "forward", core_forward):
         output = call(parts, inputs)
     result = output.logits
-    if result.dtype != found[0].dtype:  # FSDP2's output_dtype has rounded it
+    if result is not found[0]:  # FSDP2's output_dtype may have rounded it, or a hook scaled it as logits
         result = depending_on(found[0], result)
     return result[0], _by_slot(output.hidden_states[0], inputs)
 

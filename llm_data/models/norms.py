@@ -33,12 +33,17 @@ def _computes(kind: Any, forward: Any, epsilon_name: str, form: Callable[..., Te
     """Whether ``forward`` needs only a weight and an epsilon, and gives ``form``'s result, rounded alike."""
     numbers = torch.arange(80, device="cpu").view(5, 16).sin()
     x = (numbers[:4] * numbers.new_tensor([[1e-2], [1], [1e2], [1e6]])).bfloat16()
-    bare, weight = object.__new__(kind), numbers[4].bfloat16()
-    vars(bare).update({"weight": weight, epsilon_name: 0.01})
+
+    def agrees(weight: Tensor) -> bool:
+        bare = object.__new__(kind)
+        vars(bare).update({"weight": weight, epsilon_name: 0.01})
+        return bool(forward(bare, x).equal(form(weight, 0.01, x)))
+
     try:
         arguments = forward.__code__.co_varnames[1 : forward.__code__.co_argcount]
         plain = forward.__module__.startswith("transformers.") and arguments == form.__code__.co_varnames[2:3]
-        return bool(plain and forward(bare, x).equal(form(weight, 0.01, x)))
+        # Under autocast, a weight is wider than its input.
+        return bool(plain and agrees(numbers[4].bfloat16()) and agrees(numbers[4].float()))
     except Exception:  # It reads more of its module than that.
         return False
 

@@ -2,7 +2,8 @@
 
 Rows can share a sequence if the model's tokens meet only where a ``Mixer`` takes over, it takes its
 positions as given, and its logits then match its own. The head can be replaced if all that follows it is a
-scale and a soft cap. A result lasts until the model's modules or the floats of its config change.
+scale and a soft cap. A result lasts until the model's modules, the floats of its config or the hooks on its
+logits change.
 """
 
 import warnings
@@ -88,7 +89,11 @@ def remembered(parts: ModelParts, probe: Callable[[ModelParts], T], key: Hashabl
 def _remembered(parts: ModelParts, probe: Callable[[ModelParts], T], key: Hashable) -> T:
     floats = [x for config in parts.configs for x in vars(config).values() if isinstance(x, float)]
     replaced = ["forward" in vars(layer) for layer in parts.recurrent_layers]  # as by a hub kernel
-    structure = ([type(module) for module in parts.modules], floats, replaced)
+    # Our head drops what these hooks return, so the logit transform must include it.
+    on_logits = [
+        list(m._forward_hooks) for m in (parts.head, parts.core, parts.model) if isinstance(m, nn.Module)
+    ]
+    structure = ([type(module) for module in parts.modules], floats, replaced, on_logits)
     known = _known.get(parts.model)
     if known is None or known[0] != structure:
         known = _known[parts.model] = structure, {}

@@ -21,6 +21,8 @@ from llm_data.models.swapping import swapped
 
 # With fewer slots, fewer unread ones, or a smaller embedding, a shortcut costs about what it saves.
 _LEAST_SLOTS, _LEAST_UNREAD_SHARE, _LEAST_EMBEDDING = 512, 1 / 8, 2**22
+# Their hooks move, cast or gather tensors, and make nothing of the values.
+_LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "llm_data.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +49,10 @@ class Shortcuts:
         tied = isinstance(embedding, nn.Embedding) and embedding.weight is getattr(parts.head, "weight", None)
         sparse = tied and embedding.weight.is_cpu and embedding.weight.numel() >= _LEAST_EMBEDDING
         return cls(
-            [parts.core.get_submodule(name) for name in tail] if few else (),
+            [parts.core.get_submodule(name) for name in tail] if few and not _watched(parts) else (),
             read,
             list(filter(is_rms_norm, parts.modules)),
-            embedding if sparse and not parts.sharded else None,
+            embedding if sparse and not (parts.sharded or embedding.scale_grad_by_freq) else None,
         )
 
     @contextmanager
@@ -79,6 +81,18 @@ class Shortcuts:
         output = own(x.index_select(1, read))
         whole = output.new_zeros(1, x.shape[1], output.shape[2])
         return whole.index_copy_(1, upload(read, output.device), output)
+
+
+def _watched(parts: ModelParts) -> bool:
+    """Whether a user's hook might read a state at a slot that the tail leaves out."""
+    hooks = [
+        *nn.modules.module._global_forward_pre_hooks.values(),
+        *nn.modules.module._global_forward_hooks.values(),
+    ]
+    for module in parts.modules:
+        if module is not parts.model and module is not parts.core:
+            hooks += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return any(not str(getattr(hook, "__module__", "")).startswith(_LIBRARIES) for hook in hooks)
 
 
 def _fused_norm(module: Any, own: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

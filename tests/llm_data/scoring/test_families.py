@@ -103,6 +103,23 @@ def test_a_model_that_edits_its_logits_keeps_the_tree_and_its_own_head():
         assert_exact(model)
 
 
+@pytest.mark.filterwarnings("ignore::llm_data.SlowScoringWarning")
+@pytest.mark.parametrize(
+    ("name", "hook"),
+    [
+        ("lm_head", lambda _, __, logits: logits * 3),
+        ("lm_head", lambda _, __, logits: logits.sin()),
+        ("", lambda _, __, output: type(output)(**{**output, "logits": output.logits * 3})),
+    ],
+)
+def test_a_hook_on_the_logits_counts_once_and_only_while_it_is_there(name, hook):
+    model = tiny_model()
+    score(model, forest())
+    with model.get_submodule(name).register_forward_hook(hook):
+        assert_exact(model)
+    assert_exact(model)
+
+
 def test_a_change_of_config_is_noticed():
     model = tiny_model("granite")
     score(model, forest())

@@ -59,11 +59,12 @@ def with_its_own_checkpoint():
         def forward(self, x):
             return checkpoint(self.inner, x, use_reentrant=False), None
 
+        def __call__(self, x):
+            return super().__call__(x=x)[0]
+
     model = tied()
     layer = model.model.layers[-1]
     layer.mlp = Checkpointed(layer.mlp)
-    layer.mlp.register_forward_hook(lambda module, args, output: output[0], prepend=False)
-    layer.mlp.register_forward_pre_hook(lambda module, args, kwargs: ((), {"x": args[0]}), with_kwargs=True)
     return model
 
 
@@ -112,11 +113,37 @@ def test_only_norms_that_round_as_llamas_do_are_fused(family, norms):
     assert sum(map(is_rms_norm, tiny_model(family).modules())) == norms
 
 
+def test_a_norm_that_rounds_to_its_weights_dtype_is_not_fused():
+    from transformers.models.t5.modeling_t5 import T5LayerNorm
+
+    assert not is_rms_norm(T5LayerNorm(8))
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj", "model.layers.1", "model.norm"])
+def test_a_users_hook_sees_the_true_state_at_every_slot(name):
+    model, batch, seen = tied(), forest(), []
+    score(model, batch)
+    model.get_submodule(name).register_forward_hook(lambda _, __, output: seen.append(output))
+    score(model, batch)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shortcuts, "_LEAST_SLOTS", 10**9)
+        score(model, batch)
+    torch.testing.assert_close(*seen)
+
+
+def test_an_embedding_that_scales_its_gradient_keeps_it_dense(monkeypatch):
+    model, batch = tied(), forest()
+    model.get_input_embeddings().scale_grad_by_freq = True
+    got = gradient(model, weighted(score(model, batch).log_probs))
+    monkeypatch.setattr(shortcuts, "_LEAST_SLOTS", 10**9)
+    assert_same_gradient(got, gradient(model, weighted(score(model, batch).log_probs)))
+
+
 def test_the_tail_runs_only_where_the_head_reads_unless_hidden_states_are_wanted():
     model, batch, slots = tied(), forest(), []
     score(model, batch)
     for layer in model.model.layers:
-        layer.mlp.down_proj.register_forward_pre_hook(lambda _, args: slots.append(args[0].shape[1]))
+        layer.mlp.act_fn.forward = lambda x: slots.append(x.shape[1]) or x
     score(model, batch)
     score(model, batch, hidden=True).hidden.sum().backward()
     assert slots[0] > slots[1]
