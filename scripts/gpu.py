@@ -33,9 +33,9 @@ TESTS = {
 }
 BENCHMARKS = {"bench-training": "training", "bench-generation": "generation", "bench-grpo": "grpo"}
 # Beside the library's own dependencies. The tests read chat templates from trl.
-NEEDED = ["datasets", "hypothesis", "peft", "pillow", "pytest", "torchvision", "trl"]
+NEEDED = ["datasets", "hypothesis", "peft", "pillow", "pytest", "trl"]
 # Used if they are there.
-KERNELS = ["triton", "flash-attn", "flash-linear-attention", "mamba-ssm", "causal-conv1d"]
+OPTIONAL = ["torchvision", "triton", "flash-attn", "flash-linear-attention", "mamba-ssm", "causal-conv1d"]
 DESCRIBE = """
 import json, torch
 gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
@@ -83,7 +83,7 @@ def describe(device):
     needs = [
         *map(Requirement, project["dependencies"] + project["optional-dependencies"]["transformers"] + NEEDED)
     ]
-    versions = {name: version_of(name) for name in [*(need.name for need in needs), *KERNELS]}
+    versions = {name: version_of(name) for name in [*(need.name for need in needs), *OPTIONAL]}
     if lacking := [str(x) for x in needs if not (v := versions[x.name]) or not x.specifier.contains(v, True)]:
         sys.exit(
             f"{sys.executable} lacks {', '.join(lacking)}. On a connected machine, run `make gpu-wheels`, "
