@@ -230,6 +230,7 @@ class BaseCollector:
         """Cancel the episodes under way, and release what the collector started."""
         if not self._closed:
             self._closed = True
+            self._watch.open_collectors.discard(self)
             try:
                 run(self._scheduler.pause())
             finally:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from llm_data.models.parts import unwrap
 from llm_data.record.trajectories import Trajectories
 from llm_envs.collectors.base import BaseCollector
 from llm_envs.collectors.model_watch import Handover, ModelWatch, watch_of
@@ -115,6 +116,7 @@ class Collector(BaseCollector):
         elif model is not None:
             self._watch.last = replace(Handover.of(model), version=policy.version)
         self._scheduler.schedule = replace(schedule, first_version=policy.version)
+        self._watch.open_collectors.add(self)
         if max_lag:
             policy.snapshot()
 
@@ -134,7 +136,8 @@ def evaluate(
     Args:
         env: what is played.
         policy: samples the replies.
-        weights: to sample from, as for ``Collector``.
+        weights: to sample from, as for ``Collector``. The policy keeps them, so while a collector is using
+            it, any but that collector's model is refused.
         sampling: how replies are sampled, in place of the policy's own settings.
         group_size: episodes of each prompt.
         groups_per_batch: how many groups are played at once.
@@ -155,11 +158,27 @@ def evaluate(
         groups_in_flight=None,
         sampling=sampling,
     )
-    # A policy that reads the model's own tensors is up to date already, so its version can stay.
-    watch = watch_of(policy) if getattr(policy, "shared_model", None) is None else ModelWatch()
     player = LocalPlayer(env, policy)
+    watch = _watch_for_evaluating(policy, weights)
     with BaseCollector(env, player, schedule, None, watch, in_step=False) as collector:
         if weights is not None:
             collector._begin_with(weights)
         with player.gathered():
             return Trajectories.cat(list(collector))
+
+
+def _watch_for_evaluating(policy: Policy, weights: Weights | None) -> ModelWatch:
+    watch, shared = watch_of(policy), getattr(policy, "shared_model", None)
+    last = watch.at(policy.version)
+    held = last.model() if shared is None and last and last.model else shared
+    if weights is None or unwrap(weights) is unwrap(held):
+        # A policy that reads the model's own tensors is up to date already, so its version can stay.
+        return watch if shared is None else ModelWatch()
+    if watch.open_collectors:
+        raise ValueError(
+            "A collector is using this policy, and would go on to sample from the weights given to evaluate. "
+            "Leave out weights= to evaluate the collector's, or give other weights a policy of their own."
+        )
+    if shared is not None:  # So that the other weights get a version of their own.
+        watch.last = replace(Handover.of(shared), version=policy.version)
+    return watch

@@ -46,6 +46,7 @@ class ModelWatch:
 
     def __init__(self) -> None:
         self.last: Handover | None = None
+        self.open_collectors: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def at(self, version: int) -> Handover | None:
         """The handover that made ``version``. None if the policy got those weights by another way."""

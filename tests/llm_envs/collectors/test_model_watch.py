@@ -1,6 +1,7 @@
 """A collector takes a changed model by itself, and a version always names one set of weights."""
 
 import concurrent.futures
+import copy
 import dataclasses
 import gc
 import weakref
@@ -150,3 +151,21 @@ def test_evaluating_leaves_a_frozen_policy_and_a_shared_ones_version_alone(token
 def test_evaluate_samples_from_the_weights_that_it_is_given(engine, model):
     train(model)
     assert sampled_by(evaluate(numbered_env(1), engine, weights=model)) == (0, -2)
+
+
+@pytest.mark.parametrize("max_lag", [0, 1])
+def test_evaluating_other_weights_never_changes_what_a_collector_samples_from(tokenizer, max_lag):
+    model, env = tiny_model(vocab_size=len(tokenizer), hidden_size=16), numbered_env(1)
+    other = copy.deepcopy(model)
+    other.model.norm.weight.data.mul_(3)
+    policy = TransformersPolicy(model, tokenizer, Sampling(max_new_tokens=1))
+    own = sampled_by(evaluate(env, policy))
+    with Collector(env, policy, max_lag=max_lag, **RUN) as collector:
+        for weights in (other, other.state_dict()):
+            with pytest.raises(ValueError, match="A collector is using this policy"):
+                evaluate(env, policy, weights=weights)
+        assert sampled_by(evaluate(env, policy, weights=model)) == own
+        batch = next(collector)
+        torch.testing.assert_close(score(model, batch).log_probs.detach(), batch.tokens.log_probs)
+    version, log_prob = sampled_by(evaluate(env, policy, weights=other))
+    assert version == own[0] + 1 and log_prob != own[1]
