@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, TypeAlias
 
+from llm_data.chat.functions import function_schema
 from llm_data.chat.images import IMAGE_TYPES, image_part, image_urls, is_image, is_image_part
-from llm_data.extras import require
 from llm_data.record.fields import Role
 from llm_data.unicode import valid_text
 
@@ -351,5 +351,4 @@ def tool_schemas(tools: Sequence[Schema | Callable[..., Any]] | None) -> list[Sc
         return None
     if isinstance(tools, str | Mapping) or callable(tools):
         raise TypeError(f"tools must be a list of schemas or functions, not {tools!r:.80}")
-    helper = require("transformers.utils", "transformers").get_json_schema
-    return [plain(tool if isinstance(tool, Mapping) else helper(tool)) for tool in tools]
+    return [plain(tool if isinstance(tool, Mapping) else function_schema(tool)) for tool in tools]

@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args, get_type_hints
 
+from llm_data.chat.functions import function_schema
 from llm_data.chat.images import image_part
 from llm_data.chat.messages import Message, Schema, add_image, add_text, result_parts
 from llm_data.chat.schemas import fits
@@ -123,9 +124,8 @@ def _schema(function: Callable[..., Any]) -> Schema:
         raise TypeError(f"A tool is a function or a method, not {function!r:.80}")
     helpers = require("transformers.utils.chat_template_utils", "transformers")
     try:
-        schema: Schema = helpers.get_json_schema(function)
+        return function_schema(function)
     except (helpers.DocstringParsingException, helpers.TypeHintParsingException) as error:
         raise ValueError(
             f"The tool {function.__name__} needs type hints, and a docstring with an 'Args:' section: {error}"
         ) from None
-    return schema

@@ -27,6 +27,8 @@ def setting(name):
 
 def continued(tokenizer, messages, tools, field=True, **options):
     """transformers' ids, or None where it refuses."""
+    if field is True:  # transformers 5.17 does not copy reasoning to the name that gpt-oss reads
+        messages = [m | {"thinking": text} if (text := m.get("reasoning_content")) else m for m in messages]
     as_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
     for form in (messages, as_parts):
         try:

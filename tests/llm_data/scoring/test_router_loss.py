@@ -41,7 +41,12 @@ def assert_exact(model, batch):
 
 @pytest.mark.parametrize("family", MIXTURES)
 def test_a_shared_token_counts_once_for_each_row(family):
-    assert_exact(tiny_model(family, **MIXTURES[family]), forest())
+    model = tiny_model(family, **MIXTURES[family])
+    if torch.is_tensor(own_loss(model, forest())):
+        assert_exact(model, forest())
+    else:  # Granite has no such loss in transformers 5.17.
+        with pytest.raises(ValueError, match="gives none"):
+            score(model, forest(), router_loss=True)
 
 
 def test_with_lora():

@@ -67,12 +67,18 @@ def routers(model):
     return [m for m in model.modules() if type(m).__name__.lower().endswith("topkrouter")]
 
 
+def in_usual_order(output, like=None):
+    """Logits, weights and experts, or as in ``like``. Granite's are reversed in transformers 5.17."""
+    return output if (like or output)[0].is_floating_point() else output[::-1]
+
+
 def experts_taken(model, run):
     """[tokens, layers, k] for each forward in ``run``, end to end, from the routers' own outputs."""
     taken = {router: [] for router in routers(model)}
     with ExitStack() as stack, torch.no_grad():
         for router in taken:
-            stack.enter_context(router.register_forward_hook(lambda m, _, out: taken[m].append(out[2])))
+            hook = router.register_forward_hook(lambda m, _, out: taken[m].append(in_usual_order(out)[2]))
+            stack.enter_context(hook)
         result = run()
     return torch.stack([torch.cat(calls) for calls in taken.values()], 1).short(), result
 
@@ -84,8 +90,9 @@ def recorded(sampler, batch):
 
 def plain_with_routes(model, batch, weigh):
     def force(routes, router, _, output):
-        experts = torch.where(routes >= 0, routes, output[2])
-        return output[0], weigh(router, output[0], experts), experts
+        logits, _, own = in_usual_order(output)
+        experts = torch.where(routes >= 0, routes, own)
+        return in_usual_order((logits, weigh(router, logits, experts), experts), like=output)
 
     parts = []
     for row in batch:

@@ -74,7 +74,26 @@ def test_arguments_in_tags_arrive_with_the_types_of_their_hints():
     toolbox, written = Toolbox([send]), {"code": 75001, "zone": 2, "either": 7, "level": 3, "note": None}
     tags = "".join(f"<parameter={key}>{value}</parameter>" for key, value in written.items())
     calls = parse_reply(f"<function=send>{tags}</function>", toolbox.schemas)["tool_calls"]
-    assert asyncio.run(toolbox.run(calls))[0]["content"] == '["75001", "2", "7", 3, null]'
+    # transformers 5.17 leaves "auto" out of the schema, which then allows any string.
+    level = 3 if "anyOf" in toolbox.schemas[0]["function"]["parameters"]["properties"]["level"] else "3"
+    assert json.loads(asyncio.run(toolbox.run(calls))[0]["content"]) == ["75001", "2", "7", level, None]
+
+
+def test_a_bare_list_is_an_array_in_a_method_too():
+    class Shop:
+        def total(self, prices: list, sizes: tuple | None = None):
+            """Add up prices.
+
+            Args:
+                prices: Of each item.
+                sizes: Unused.
+            """
+            return sum(prices)
+
+    toolbox = Toolbox([Shop().total])
+    properties = toolbox.schemas[0]["function"]["parameters"]["properties"]
+    assert {name: part["type"] for name, part in properties.items()} == {"prices": "array", "sizes": "array"}
+    assert run(toolbox, ("total", {"prices": [1, 2]})) == ["3"]
 
 
 def test_an_enum_arrives_as_its_member():
