@@ -73,6 +73,7 @@ def trained(model):
 def test_a_wider_teacher_with_a_padded_and_capped_head(kind):
     student, batch = tiny_model(), forest()
     teacher = tiny_model("gemma2", 1, hidden_size=48, vocab_size=WORDS + 20, final_logit_softcapping=4.0)
+    teacher.set_attn_implementation("eager")  # SDPA drops attention's soft cap in transformers 5.17
     batch.rows.log_prob_temperature = torch.arange(len(batch)) % 2 * 0.3 + 0.7
     batch.rows.advantage = 0.0
     assert_exact(student, batch, full_form(kind, student, teacher, batch), teacher=teacher, divergence=kind)
