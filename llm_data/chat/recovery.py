@@ -87,7 +87,8 @@ class EpisodeReader:
             turns = self._turns(row)
             tools = self._tools_of(turns, row.info[0])
             template = self._with_tools if tools else self._plain
-            reader = _RowReader(ReplyReader(template, self._parser, tools, frozenset()), has_results)
+            said = {m["content"] for one in conversations for m in one.messages if m["role"] == "assistant"}
+            reader = _RowReader(ReplyReader(template, self._parser, tools, frozenset()), has_results, said)
             messages = reader.read(turns, row_images(row.columns())[0])
             # Where an agent tried a reply twice, the row continues the try that it shows.
             newest_first = conversations[::-1]
@@ -163,11 +164,11 @@ class EpisodeReader:
 
 
 class _RowReader:
-    """The messages that one row shows."""
+    """The messages that one row shows. ``said`` holds the contents of the replies in earlier rows."""
 
-    def __init__(self, replies: ReplyReader, has_results: bool) -> None:
+    def __init__(self, replies: ReplyReader, has_results: bool, said: set[str]) -> None:
         self._replies, self._template, self._markup = replies, replies.template, markup_of(replies.template)
-        self._uses_tools = has_results or bool(replies.tools)
+        self._uses_tools, self._said = has_results or bool(replies.tools), said
 
     def read(self, turns: list[_Turn], images: list[PromptImage]) -> list[Message]:
         messages: list[Message] = []
@@ -225,7 +226,10 @@ class _RowReader:
                 # Some templates write later calls with no header, and then nothing marks off a content.
                 found.append(message | {"weight": 0} | ({"content": ""} if start is None else {}))
             elif is_reply and body and at < len(closed) and not in_opening:
-                raise ValueError(f"the untrained reply {unescape(body)!r:.80} is unreadable. Pass parser=.")
+                if message["content"] not in self._said:
+                    shown = f"{unescape(body)!r:.80}"
+                    raise ValueError(f"the untrained reply {shown} is unreadable. Pass parser=.")
+                found.append(message | {"weight": 0})
         return found
 
     def _parsed(self, text: str, expects_calls: bool) -> Message:
