@@ -9,6 +9,7 @@ import asyncio
 import os
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -17,11 +18,19 @@ T = TypeVar("T")
 _Work = tuple[Callable[[], Any], Future[Any]]
 
 
+class _Inbox:
+    """The work for a lent thread. It stays here until it has run, so that Ctrl-C at any line loses none."""
+
+    def __init__(self) -> None:
+        self.work: deque[_Work] = deque()
+        self.has_more: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+
 class _Threads:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.workers = ThreadPoolExecutor(thread_name_prefix="llm-envs-model")
-        self.lent: list[queue.SimpleQueue[_Work | None]] = []
+        self.lent: list[_Inbox] = []
 
 
 _threads = _Threads()
@@ -34,7 +43,8 @@ async def compute(function: Callable[[], T]) -> T:
     future: Future[T] = Future()
     with _threads.lock:
         if _threads.lent:
-            _threads.lent[0].put((function, future))
+            _threads.lent[0].work.append((function, future))
+            _threads.lent[0].has_more.put(True)
         else:
             _threads.workers.submit(_run, function, future)
     return await asyncio.wrap_future(future)
@@ -42,19 +52,20 @@ async def compute(function: Callable[[], T]) -> T:
 
 def compute_until(awaited: Future[Any]) -> None:
     """Block until ``awaited`` is done, and meanwhile run on this thread what ``compute`` is given."""
-    inbox: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
-    awaited.add_done_callback(lambda _: inbox.put(None))
+    inbox = _Inbox()
+    awaited.add_done_callback(lambda _: inbox.has_more.put(False))
     try:
         with _threads.lock:
             _threads.lent.append(inbox)
-        while work := inbox.get():
-            _run(*work)
+        while inbox.has_more.get():
+            _run(*inbox.work[0])
+            inbox.work.popleft()
     finally:
         with _threads.lock:
             _threads.lent = [other for other in _threads.lent if other is not inbox]
-        while not inbox.empty():
-            if work := inbox.get():
-                _threads.workers.submit(_run, work[0], work[1])
+        for function, future in inbox.work:
+            if not future.done():
+                _threads.workers.submit(_run, function, future)
 
 
 def _run(function: Callable[[], T], future: Future[T]) -> None:

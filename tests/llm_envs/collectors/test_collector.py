@@ -1,6 +1,8 @@
 import asyncio
+import concurrent.futures
 import dataclasses
 import itertools
+import os
 import signal
 import threading
 import time
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 from llm_data import score
 from llm_data.timing import StageTimer
 from llm_envs import ChatEnv, Collector, Sampling, TransformersPolicy, evaluate, rewards_differ
+from llm_envs.threads import compute, loop
 from tests.llm_data.chat.dialogues import FORGETFUL, make_tokenizer
 from tests.llm_envs.collectors.runs import numbered_env, prompts_of, replies_of
 from tests.llm_envs.policies.tiny import tiny_model
@@ -207,6 +210,26 @@ def test_ctrl_c_inside_a_forward_pass_changes_no_sample(tokenizer, ctrl_c):
     with pytest.raises(KeyboardInterrupt):
         next(interrupted)
     assert replies_of(next(interrupted)) == replies_of(expected)
+
+
+def test_ctrl_c_just_before_a_step_starts_does_not_lose_that_step(monkeypatch):
+    own, awaited = compute._run, concurrent.futures.Future()
+
+    def interrupted(*work):
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+        own(*work)
+
+    async def step():
+        while not compute._threads.lent:
+            await asyncio.sleep(0.001)
+        return await compute.compute(lambda: 7)
+
+    monkeypatch.setattr(compute, "_run", interrupted)
+    stepping = asyncio.run_coroutine_threadsafe(step(), loop._loop(os.getpid()))
+    with pytest.raises(KeyboardInterrupt):
+        compute.compute_until(awaited)
+    assert stepping.result(timeout=60) == 7
 
 
 def test_it_works_where_an_event_loop_already_runs(policy):
