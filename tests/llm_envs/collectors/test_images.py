@@ -56,7 +56,11 @@ def test_a_run_on_pictures_that_is_killed_and_resumed_gives_the_batches_of_an_un
     for where in ["1:stored", "2:saving"]:
         command = [sys.executable, "-m", "tests.llm_envs.collectors.image_runs", tmp_path, where]
         assert subprocess.run(command, timeout=300).returncode == -signal.SIGKILL
-    assert train(tmp_path) == train(tmp_path / "unbroken")
+    for resumed, unbroken in zip(train(tmp_path), train(tmp_path / "unbroken"), strict=True):
+        (ids, log_probs, info), (expected_ids, expected_log_probs, expected_info) = resumed, unbroken
+        assert (ids, info) == (expected_ids, expected_info)
+        # Which second turns share a forward pass depends on timing, and that moves the last digits.
+        torch.testing.assert_close(log_probs, expected_log_probs, atol=1e-4, rtol=0)
 
 
 def test_pictures_cross_ray():
