@@ -94,6 +94,8 @@ def import_rows(folder):
         for masks, case in [(True, "equal work"), (False, "the peer makes no masks")]:
             peers = {"datasets": datasets_importer(small, tokenizer, masks=masks)}
             yield race(f"import {RECORDS:,} chats, {case}", once, peers, seconds=3)
+        peers = {"datasets": datasets_importer(large, tokenizer, masks=True)}
+        yield race(f"import {10 * RECORDS:,} chats, equal work", tenfold, peers, seconds=0)
         times = interleave({"once": once, "tenfold": tenfold}, seconds=0)
     yield Row("import 10x the chats: time", "x", times["tenfold"] / times["once"], note="at most 11")
     note = f"{once.peak_bytes / 2**20:.0f} MiB, then {tenfold.peak_bytes / 2**20:.0f} MiB"

@@ -1,5 +1,6 @@
 """Records to tensors, on the CPU."""
 
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -46,15 +47,13 @@ def decode(
     ``sources`` stand in for the records where some have an older schema, or patches. A later one overwrites
     an earlier one, and a column that a row has from none of them is absent.
     """
-    from llm_replay.encoding.unpack import fill_bounds, unpack_fixed
-
     if schema.kind == "tensordict" and not sources:
         tensors, targets = _allocate(schema, names, [len(records.places)])
-        unpack_fixed(schema.plan, np.array(targets, np.int64), records.addresses)
+        _kernels().unpack_fixed(schema.plan, np.array(targets, np.int64), records.addresses)
         return tensors
     bounds = np.zeros((len(schema.numbers), len(records.places) + 1), np.int64)
     if schema.has_tokens:
-        fill_bounds(records.entries, records.places, bounds)
+        _kernels().fill_bounds(records.entries, records.places, bounds)
     else:
         bounds[PER_ROW] = np.arange(bounds.shape[1])
     if names is not None and not _RUN_FIELDS.isdisjoint(names):
@@ -152,9 +151,15 @@ def _unpack(source: Source, tensors: Tensors, starts: Ints, own: Ints, columns: 
 def _run_kernels(
     schema: Schema, plan: Ints, targets: Ints, starts: Ints, own: Ints, rows: Ints, records: Records
 ) -> None:
-    from llm_replay.encoding.unpack import expand, unpack
-
     shared = np.zeros((len(plan), len(rows)), np.int64) if schema.has_shared else _NONE_SHARED
-    unpack(plan, schema.flag_bytes, targets, starts, own, rows, *records, shared)
+    _kernels().unpack(plan, schema.flag_bytes, targets, starts, own, rows, *records, shared)
     if schema.has_shared and np.count_nonzero(shared):
-        expand(plan, targets, starts, rows, *records, shared)
+        _kernels().expand(plan, targets, starts, rows, *records, shared)
+
+
+@functools.cache
+def _kernels() -> Any:
+    """They load numba, so they are imported on first use. An import in each draw would cost more."""
+    from llm_replay.encoding import unpack
+
+    return unpack
